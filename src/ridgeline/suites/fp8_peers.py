@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ..harness.device import onednn_linear
 from ..harness.problem import Call, Inputs, Peer, Unsupported
 from ..ops.fp8.format import BLOCK, E4M3_MAX, MIN_SCALE
 from ..ops.fp8.reference import dequantize
@@ -24,8 +25,12 @@ TYPICAL_TOKENS = 2048
 def peers(case: "Fp8Case", device: torch.device) -> dict[str, Peer]:
     if device.type == "cuda":
         return {"scaled_mm": partial(scaled_mm, case)}
-    whole = in_each_dtype("whole", partial(dequantized, case), case.dtype, chunked=False)
-    return whole | in_each_dtype("chunked", partial(dequantized, case), case.dtype, chunked=True)
+    peer = partial(dequantized, case)
+    return {
+        **in_each_dtype("whole", peer, case.dtype, chunked=False),
+        **in_each_dtype("chunked", peer, case.dtype, chunked=True),
+        "onednn-fp32": partial(peer, compute=torch.float32, chunked=True, onednn=True),
+    }
 
 
 def _quantize(matrix: Tensor, block_rows: int) -> tuple[Tensor, Tensor]:
@@ -70,7 +75,9 @@ def _by_chunks(function: Callable[[Tensor], Tensor], source: Tensor, target: Ten
     return target
 
 
-def dequantized(case: "Fp8Case", inputs: Inputs, compute: torch.dtype, chunked: bool) -> Call:
+def dequantized(
+    case: "Fp8Case", inputs: Inputs, compute: torch.dtype, chunked: bool, onednn: bool = False
+) -> Call:
     """Quantise, dequantise and multiply. Weights that arrive quantised are dequantised ahead of time."""
     x = inputs["x"].flatten(0, 1)
     weight = dequantize(*_packed_fp8(inputs), BLOCK, compute) if case.prequantized else pack(inputs, "weight")
@@ -90,7 +97,11 @@ def dequantized(case: "Fp8Case", inputs: Inputs, compute: torch.dtype, chunked: 
         product = activations.new_empty(len(x), len(weight))
         step = PANEL_ROWS if chunked and not case.prequantized else len(weight)
         for panel, out in zip(weight.split(step), product.split(step, 1), strict=True):
-            torch.mm(activations, (panel if case.prequantized else rounded(panel, BLOCK)).T, out=out)
+            values = panel if case.prequantized else rounded(panel, BLOCK)
+            if onednn:
+                out.copy_(onednn_linear(activations, values))
+            else:
+                torch.mm(activations, values.T, out=out)
         if chunked:
             return case.split(_by_chunks(finish, product, torch.empty_like(product, dtype=case.dtype)))
         return case.split(finish(product))
