@@ -8,6 +8,8 @@ import torch
 
 from ridgeline import ops, reference
 from ridgeline.harness.check import Mismatch
+from ridgeline.harness.device import Roofline
+from ridgeline.harness.timer import CpuTimer
 from ridgeline.ops.fp8.reference import dequantize, quantize
 from ridgeline.suites import SUITES, common, fp8_peers, mla_peers, routing_peers
 from ridgeline.suites.fp8 import Fp8Case
@@ -77,6 +79,13 @@ def test_bytes_are_the_inputs_and_outputs(case):
     inputs = case.inputs(CPU)
     values = [v.data if isinstance(v, ops.Fp8Weight) else v for v in (*inputs.values(), *solve(case, inputs))]
     assert case.bytes == pytest.approx(sum(v.nbytes for v in values if torch.is_tensor(v)), rel=1e-3)
+
+
+def test_a_cpus_limit_for_fp8_allows_for_its_bf16_rate():
+    roofline = Roofline(CPU, CpuTimer())
+    roofline.limits.flops_per_s = {"float16": 1e6, "float32": 2e6, "bfloat16": 4e6}
+    for case, rate in ((QKV, 2), (FP8, 4)):
+        assert roofline.compute_us(vary(case, dtype=torch.float16)) == pytest.approx(case.flops / rate)
 
 
 def test_inputs_follow_the_seed():

@@ -132,7 +132,7 @@ class Roofline:
         dtypes = [case.matrix_dtype]
         if self.device.type == "cpu":
             # Narrow operands can always be widened, and FP8 values fit any 16-bit float.
-            dtypes = [torch.float32, case.dtype]
+            dtypes = [torch.float32, case.dtype, *[torch.bfloat16] * (case.matrix_dtype.itemsize == 1)]
         elif case.matrix_dtype.itemsize == 1 and lacks_fp8(self.device):
             dtypes = [case.dtype]
         return case.flops / max(map(self._matrix_rate, dtypes)) * 1e6

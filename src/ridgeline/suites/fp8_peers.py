@@ -12,7 +12,7 @@ from ..harness.device import onednn_linear
 from ..harness.problem import Call, Inputs, Peer, Unsupported
 from ..ops.fp8.format import BLOCK, E4M3_MAX, MIN_SCALE
 from ..ops.fp8.reference import dequantize
-from .peers import compiled, in_each_dtype, varying
+from .peers import compiled, in_each_dtype, onednn_weight, varying
 from .qkv import pack
 
 if TYPE_CHECKING:
@@ -82,6 +82,8 @@ def dequantized(
     x = inputs["x"].flatten(0, 1)
     weight = dequantize(*_packed_fp8(inputs), BLOCK, compute) if case.prequantized else pack(inputs, "weight")
     bias, tables = pack(inputs, "bias"), _norm_tables(case, inputs)
+    step = PANEL_ROWS if chunked and not case.prequantized else len(weight)
+    panels = [onednn_weight(weight, len(x))] if onednn and case.prequantized else weight.split(step)
 
     def finish(product: Tensor) -> Tensor:
         return _bias_and_norm(product, bias, *tables, case.eps)
@@ -95,8 +97,7 @@ def dequantized(
     def call() -> tuple[Tensor, ...]:
         activations = rounded(x, 1)
         product = activations.new_empty(len(x), len(weight))
-        step = PANEL_ROWS if chunked and not case.prequantized else len(weight)
-        for panel, out in zip(weight.split(step), product.split(step, 1), strict=True):
+        for panel, out in zip(panels, product.split(step, 1), strict=True):
             values = panel if case.prequantized else rounded(panel, BLOCK)
             if onednn:
                 out.copy_(onednn_linear(activations, values))

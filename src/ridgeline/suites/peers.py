@@ -24,6 +24,13 @@ def in_each_dtype(
     }
 
 
+def onednn_weight(weight: Tensor, rows: int) -> Tensor:
+    """In fp32, and in the layout that `onednn_linear` would otherwise make on each call of so many rows."""
+    if not torch.backends.mkldnn.is_available():
+        raise Unsupported("this PyTorch has no oneDNN")
+    return torch.ops.mkldnn._reorder_linear_weight(weight.float(), rows)
+
+
 @cache
 def compiled(function: Callable[..., Any], **options: Any) -> Callable[..., Any]:
     """Compiled for fixed sizes, except along the axes marked by `varying`."""

@@ -12,7 +12,7 @@ from .. import ops, reference
 from ..harness.device import onednn_linear
 from ..harness.problem import Call, Case, ExpectedRows, Inputs, Peer, Suite
 from .common import SHAPES, Draw, label, oracle_dtype
-from .peers import in_each_dtype
+from .peers import in_each_dtype, onednn_weight
 
 ROW_CHUNK = 512
 LLAMA_8B = {"hidden": 4096, "q_heads": 32, "kv_heads": 8, "head_dim": 128}
@@ -112,7 +112,8 @@ def packed_addmm(case: QkvCase, inputs: Inputs, compute: torch.dtype, chunk: int
 
 
 def onednn(case: QkvCase, inputs: Inputs) -> Call:
-    x, weight, bias = inputs["x"].flatten(0, 1), pack(inputs, "weight").float(), pack(inputs, "bias").float()
+    x, bias = inputs["x"].flatten(0, 1), pack(inputs, "bias").float()
+    weight = onednn_weight(pack(inputs, "weight"), len(x))
     return lambda: case.split(onednn_linear(x.float(), weight, bias).to(case.dtype))
 
 

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ..harness.device import onednn_linear
 from ..harness.problem import Call, Inputs, Peer
-from .peers import compiled, flashinfer, in_each_dtype, varying
+from .peers import compiled, flashinfer, in_each_dtype, onednn_weight, varying
 
 if TYPE_CHECKING:
     from .routing import RoutingCase
@@ -41,13 +41,14 @@ def eager_chain(
     case: "RoutingCase", inputs: Inputs, compute: torch.dtype, chunk: int, onednn: bool = False
 ) -> Call:
     """The weight is converted ahead of time, and x `chunk` rows at a time."""
-    x, weight, bias = inputs["x"], inputs["weight"].to(compute).T, inputs["bias"].float()
+    x, weight, bias = inputs["x"], inputs["weight"], inputs["bias"].float()
+    weight = onednn_weight(weight, min(chunk, len(x))) if onednn else weight.to(compute).T
 
     def call() -> tuple[Tensor, Tensor]:
         logits = x.new_empty((len(x), case.experts), dtype=compute)
         for rows, out in zip(x.split(chunk), logits.split(chunk), strict=True):
             if onednn:
-                out.copy_(onednn_linear(rows.to(compute), weight.T))
+                out.copy_(onednn_linear(rows.to(compute), weight))
             else:
                 torch.mm(rows.to(compute), weight, out=out)
         scores = logits.float().sigmoid_()
