@@ -24,13 +24,12 @@ class Index:
         assert code is None or result.exit_code == code, result.output
         return result
 
-    def start(self, *args):
+    def start(self, *args, launcher=(), **streams):
         """In a process of its own."""
-        command = [sys.executable, "-m", "ridgeline", "index", *map(str, args), "--db", self.db]
+        command = [*launcher, sys.executable, "-m", "ridgeline", "index", *map(str, args), "--db", self.db]
         environment = os.environ | {"PYTHONPATH": str(Path(ridgeline.__file__).parents[1])}
-        return subprocess.Popen(
-            command, env=environment, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True
-        )
+        streams = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE} | streams
+        return subprocess.Popen(command, env=environment, text=True, **streams)
 
     def json(self, *args):
         return json.loads(self(*args, "--json").stdout)

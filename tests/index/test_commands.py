@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from index.made_up import Submission, trace
-from ridgeline.index import documents, search
+from ridgeline.index import documents, search, terminal
 
 
 @pytest.fixture
@@ -110,8 +110,10 @@ def test_an_empty_index_says_how_to_fill_it_and_is_not_created(index):
         (["runs", "gpus:B200"], "no filter 'gpus'"),
         (["runs", "tokens=many"], "whole number"),
         (["runs", "a " * 300], "at most 500"),
-        (["show", "%"], "no run '%'"),
-        (["compare", "0"], "2 to 8"),
+        (["show", "0"], "there is no index"),
+        (["compare", "0", "1"], "there is no index"),
+        (["retract", "0", "--reason", "why"], "there is no index"),
+        (["supersede", "0", "1", "--reason", "why"], "there is no index"),
         (["compare", "0", "0", "--fail-if-slower", "nan"], "percentage"),
         (["import", "absent.json"], "absent.json: No such file"),
         (["export", "-o", "backup"], "there is no index"),
@@ -119,6 +121,34 @@ def test_an_empty_index_says_how_to_fill_it_and_is_not_created(index):
 )
 def test_a_mistake_gets_one_line(index, args, message):
     assert message in index.error(*args)
+    assert not index.db.exists()
+
+
+def test_runs_must_be_named(index, runs):
+    assert "no run '%'" in index.error("show", "%")
+    assert "2 to 8" in index.error("compare", runs["fused"])
+
+
+def test_an_export_goes_through_a_pipe_and_appends_to_a_file(index, other, runs):
+    with index.start("export", "-o", "-") as source, other.start("import", "-", stdin=source.stdout) as sink:
+        assert "Added 6 runs" in sink.stdout.read()
+    with (log := index.file("earlier\n")).open("a") as stream:
+        index.start("export", "-o", "/dev/stdout", stdout=stream).communicate()
+    assert log.read_text() == "earlier\n" + other("export", "-o", "-").stdout
+
+
+def test_a_private_backup_stays_private(index, runs):
+    (backup := index.file("")).chmod(0o600)
+    index("export", "-o", backup)
+    assert (backup.stat().st_mode & 0o777, bool(backup.read_text())) == (0o600, True)
+
+
+def test_a_table_that_fits_looks_like_one_that_rich_lays_out(capsys):
+    header, rows = (">rank", "run", "name", ">result"), [["1", "ab", "融合 é", "5 µs"], ["10", "c", "", "–"]]
+    terminal._print_table(terminal._console(), header, rows)
+    plain = capsys.readouterr().out
+    terminal._print_wrapped(terminal._console(), header, rows)
+    assert plain == capsys.readouterr().out != ""
 
 
 def test_an_export_never_replaces_the_index(index, runs):

@@ -1,5 +1,9 @@
-"""The file: its version, concurrent writers and kills."""
+"""The file: its version, permissions, damage, concurrent writers and kills."""
 
+import json
+import os
+import random
+import shutil
 import signal
 import sqlite3
 import subprocess
@@ -11,11 +15,12 @@ import pytest
 
 import ridgeline
 from index.made_up import Submission, trace
+from index.test_recording import evaluate
 from ridgeline.index import store
 
 
 def sql(index, statement):
-    with closing(sqlite3.connect(index.db)) as db:
+    with closing(sqlite3.connect(index.db, isolation_level=None)) as db:
         return db.execute(statement).fetchall()
 
 
@@ -42,6 +47,75 @@ def test_a_file_that_is_not_ours_to_use_is_left_alone(index, kind):
     for args in (["runs"], ["import", index.file(trace())], ["serve", "--port", "0"]):
         assert message in index.error(*args)
     assert index.db.read_bytes() == before
+
+
+def test_a_folder_is_not_an_index(index):
+    index.db.mkdir()
+    assert "is a folder" in index.error("runs")
+
+
+def test_a_path_may_have_the_characters_of_a_uri(index):
+    index.db = index.db.with_name("a b?mode=ro#%41.db")
+    index.add(trace())
+    assert (len(index.runs()), index.db.exists()) == (1, True)
+
+
+@pytest.mark.parametrize("locked", ["file", "folder"])
+def test_a_read_only_index_is_read_and_left_as_it_was(index, locked):
+    launcher = ["setpriv", "--bounding-set", "-dac_override"] * (os.geteuid() == 0)
+    if launcher and (not shutil.which("setpriv") or subprocess.run([*launcher, "true"]).returncode):
+        pytest.skip("permissions don't bind root, and it can't give that up here")
+    index("import", file := index.file(trace()))
+    before = set(index.db.parent.iterdir())
+    path = index.db if locked == "file" else index.db.parent
+    path.chmod(0o555)
+    assert "1 run." in index.start("runs", launcher=launcher).communicate()[0]
+    assert "its folder is read-only" in index.start("import", file, launcher=launcher).communicate()[1]
+    path.chmod(0o755)
+    assert set(index.db.parent.iterdir()) == before
+
+
+def test_a_read_only_index_never_hides_its_owners_writes(index, monkeypatch):
+    index.add(trace())
+    os.utime(index.db, (0, 0))
+    monkeypatch.setattr(store, "is_read_only", lambda path: True)
+    with pytest.raises(store.Unavailable, match="changed while"), store.reading(index.db):
+        sql(index, "UPDATE runs SET source = 'first'")
+    with closing(sqlite3.connect(index.db, isolation_level=None)) as owner:
+        owner.execute("UPDATE runs SET source = 'still in the log'")
+        assert index.json("runs")[0]["source"] == "still in the log"
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [
+        "UPDATE manifests SET body = replace(body, 'passed', 'pasted')",
+        "UPDATE manifests SET body = substr(body, 2)",
+        "UPDATE artifacts SET body = replace(body, 'passed', 'pasted')",
+        "UPDATE runs SET value = value + 1",
+        "DELETE FROM manifests WHERE kind = 'BenchmarkProtocol'",
+    ],
+)
+def test_a_damaged_result_is_neither_shown_nor_put_over_a_backup(index, damage):
+    pair, backup = evaluate(index), index.file("sound")
+    sql(index, damage)
+    for args in (["show", pair[0]], ["compare", *pair], ["export", "-o", backup]):
+        assert f"{index.db} is damaged" in index.error(*args)
+    assert backup.read_text() == "sound"
+
+
+def test_random_damage_to_the_file_is_named_or_changes_no_verdict(index):
+    pair, rng = evaluate(index), random.Random(0)
+    data, ratios = index.db.read_bytes(), index.json("compare", *pair)["ratios"]
+    used = [at for at, byte in enumerate(data) if byte]
+    for _ in range(40):
+        at = rng.choice(used)
+        flipped = data[:at] + bytes([data[at] ^ 1 << rng.randrange(8)]) + data[at + 1 :]
+        index.db.write_bytes(rng.choice([flipped, flipped, flipped, data[:at]]))
+        for args in (["runs"], ["show", pair[0]], ["export", "-o", "-"], ["compare", *pair, "--json"]):
+            result = index(*args, code=None)
+            assert not result.exit_code or (result.exit_code, result.stderr.count("\n")) == (2, 1)
+        assert result.exit_code or json.loads(result.stdout)["ratios"] == ratios
 
 
 def test_the_default_location(monkeypatch, tmp_path):

@@ -20,7 +20,7 @@ app = typer.Typer(no_args_is_help=True, help="Keep, search, compare and serve be
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 RunName = Annotated[str, typer.Argument(metavar="RUN", help="A run's digest, or the start of it.")]
 Reason = Annotated[str, typer.Option(help="Why; shown with the run from now on.")]
-Actor = Annotated[str | None, typer.Option(help="Who, for the audit trail (default: no name).")]
+Actor = Annotated[str | None, typer.Option(help="Who, for the audit trail (default: the index's owner).")]
 
 
 class Sort(StrEnum):
@@ -40,8 +40,9 @@ def _errors() -> Iterator[None]:
     except (OSError, ValueError) as error:
         from ..index.display import printable
 
-        named = isinstance(error, OSError) and error.filename
-        message = f"{error.filename}: {error.strerror}" if named else str(error)  # type: ignore[union-attr]
+        message = str(error)
+        if isinstance(error, OSError) and error.strerror:
+            message = f"{error.filename}: {error.strerror}" if error.filename else error.strerror
         typer.echo(f"error: {printable(' '.join(message.splitlines()))}", err=True)
         raise typer.Exit(2) from None
 
@@ -62,7 +63,7 @@ def _print_json_array(items: Iterable[Any]) -> None:
 @app.command("import")
 def import_files(
     context: typer.Context,
-    files: Annotated[list[Path], typer.Argument(metavar="FILE...", help="Recognised by their content.")],
+    files: Annotated[list[Path], typer.Argument(metavar="FILE...", help="Known by content; - is stdin.")],
     as_json: AsJson = False,
     db: Db = None,
 ) -> None:
@@ -129,7 +130,7 @@ def show(run: RunName, as_json: AsJson = False, db: Db = None) -> None:
     with _errors():
         from ..index import details, store, terminal
 
-        with store.reading(db) as connection:
+        with store.reading(store.existing(db)) as connection:
             found = details.details(connection, run)
         (_print_json if as_json else terminal.print_details)(found)
 
@@ -151,7 +152,7 @@ def compare(
 
         if fail_if_slower is not None and not 0 <= fail_if_slower < math.inf:
             raise ValueError(f"--fail-if-slower takes a percentage of 0 or more, got {fail_if_slower}")
-        with store.reading(db) as connection:
+        with store.reading(store.existing(db)) as connection:
             comparison = comparing.compare(connection, names)
         (_print_json if as_json else terminal.print_comparison)(comparison)
     if fail_if_slower is None:
@@ -169,22 +170,24 @@ def compare(
 def export(
     output: Annotated[
         Path,
-        typer.Option("--output", "-o", metavar="FILE", help="JSON lines, compressed if it ends in .zst."),
+        typer.Option("--output", "-o", metavar="FILE", help="Compressed if it ends in .zst; - is stdout."),
     ],
     db: Db = None,
 ) -> None:
-    """Write everything, notes and retractions too, in a form that `import` restores."""
+    """Write everything, notes and retractions too, as JSON lines that `import` restores."""
     with _errors():
         from ..index import display, exporting, store
 
-        index = store.location(db)
-        if not index.exists():  # a mistyped path must not replace a backup with an empty one
-            raise ValueError(f"there is no index at {index}")
+        index = store.existing(db)  # a mistyped path must not replace a backup with an empty one
         if output.exists() and output.samefile(index):
             raise ValueError(f"{output} is the index itself")
         with store.reading(db) as connection:
-            written = exporting.export(connection, output)
-        typer.echo(f"Wrote {display.counted(written.runs, 'runs')} to {output}.", err=True)
+            if str(output) in ("-", "/dev/stdout"):  # which may be a file, opened to append
+                written = exporting.write(connection, sys.stdout.buffer, compress=False)
+                sys.stdout.flush()
+            else:
+                written = exporting.export(connection, output)
+        typer.echo(f"Wrote {display.counted(written.runs, 'runs')}.", err=True)
         if not written.importable:
             raise ValueError(f"that is over the 1 GiB that import takes; for a backup, copy {index}")
 
@@ -195,7 +198,7 @@ def retract(run: RunName, reason: Reason, actor: Actor = None, db: Db = None) ->
     with _errors():
         from ..index import corrections, store
 
-        with store.writing(db) as connection:
+        with store.writing(store.existing(db)) as connection:
             digest = corrections.retract(connection, run, reason, actor)
         print(f"Retracted {digest}.")
 
@@ -212,7 +215,7 @@ def supersede(
     with _errors():
         from ..index import corrections, store
 
-        with store.writing(db) as connection:
+        with store.writing(store.existing(db)) as connection:
             digest = corrections.supersede(connection, run, correction, reason, actor)
         print(f"Superseded {digest}.")
 

@@ -1,6 +1,7 @@
 """Validated records on their way into the index, from files or from a measurement."""
 
 from collections import Counter
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -70,7 +71,7 @@ class Bundle:
     place: str = ""  # the file being read
     places: dict[str, str] = field(default_factory=dict)  # by digest
     created: str = field(default_factory=timestamp)
-    _repeated: dict[str, str] = field(default_factory=dict)
+    _built: dict[tuple[object, str], str] = field(default_factory=dict)
 
     def add(self, value: Any, *kinds: str, slug: str | None = None, **extra: Any) -> str:
         """Add a manifest of one of these kinds. Returns its digest, or a project's slug."""
@@ -95,6 +96,12 @@ class Bundle:
                 {"apiVersion": API_VERSION, "kind": kind, "metadata": metadata, "spec": spec}, **extra
             )
 
+    def once(self, build: Callable[..., str], *arguments: Any) -> str:
+        """`build(self, *arguments)`, remembered: thousands of runs repeat the same few manifests."""
+        if (key := (build, repr(arguments))) not in self._built:
+            self._built[key] = build(self, *arguments)
+        return self._built[key]
+
     def add_triple(self, triple: Any, **extra: Any) -> str:
         """Add `{run, protocol, environment}`, which must belong together. Returns the run's digest."""
         if not isinstance(triple, dict) or triple.keys() != {"run", "protocol", "environment"}:
@@ -102,12 +109,9 @@ class Bundle:
         with located("run"):
             run = self.add(triple["run"], "BenchmarkRun", **extra)
         for part, kind in (("protocol", "BenchmarkProtocol"), ("environment", "ExecutionEnvironment")):
-            # Thousands of runs repeat the same few.
-            spelling = part + repr(triple[part])
-            if spelling not in self._repeated:
-                with located(part):
-                    self._repeated[spelling] = self.add(triple[part], kind)
-            verify(f"{part}Digest", self.spec(run)[f"{part}Digest"], self._repeated[spelling])
+            with located(part):
+                found = self.once(Bundle.add, triple[part], kind)
+            verify(f"{part}Digest", self.spec(run)[f"{part}Digest"], found)
         return run
 
     def add_samples(self, value: Any) -> str:

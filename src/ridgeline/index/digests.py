@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import re
 import uuid
 from datetime import UTC, datetime
 from typing import Any, NamedTuple
@@ -13,10 +14,19 @@ API_VERSION = "kernelindex.dev/v1alpha1"
 Json = dict[str, Any]
 
 dumps = json.JSONEncoder(ensure_ascii=False, allow_nan=False, separators=(",", ":")).encode
+_sorted = json.JSONEncoder(ensure_ascii=False, allow_nan=False, separators=(",", ":"), sort_keys=True).encode
+# A number that RFC 8785 spells otherwise than Python, or refuses: 1.0, 1e-07, or one that may be over 2**53.
+_ODD_NUMBER = re.compile(r"[:,\[]-?(?:[0-9]{16}|[0-9]++(?:\.0\b|(?:\.[0-9]++)?e[+-]))")
 
 
 def digest(value: Any) -> str:
-    return "sha256:" + hashlib.sha256(rfc8785.dumps(value)).hexdigest()
+    """Python's encoder is several times faster than rfc8785's, and serves wherever the two must agree."""
+    try:
+        text = _sorted(value)
+    except TypeError as error:
+        raise ValueError(f"not JSON: {error}") from None
+    agree = text.isascii() and not _ODD_NUMBER.search(f",{text}")
+    return "sha256:" + hashlib.sha256(text.encode() if agree else rfc8785.dumps(value)).hexdigest()
 
 
 def manifest_digest(manifest: Json) -> str:

@@ -145,6 +145,8 @@ def obstacle(found: Obstacle) -> str:
 
 def printable(text: str) -> str:
     """With control characters spelt out, other than line breaks."""
+    if text.isprintable():
+        return text
     return "".join(
         character if character.isprintable() or character == "\n" else ascii(character)[1:-1]
         for character in text

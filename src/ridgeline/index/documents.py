@@ -35,7 +35,7 @@ def located(place: str) -> Iterator[None]:
 
 def read_text(path: Path) -> str:
     data = bytearray()
-    with path.open("rb") as file:
+    with open(0, "rb", closefd=False) if str(path) == "-" else path.open("rb") as file:
         compressed = file.peek(4).startswith(_ZSTANDARD)
         for chunk in _decompressed(file) if compressed else iter(lambda: file.read(2**24), b""):
             if len(data) + len(chunk) > MAX_FILE_BYTES:

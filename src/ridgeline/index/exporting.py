@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import tempfile
 from collections.abc import Iterator
 from contextlib import ExitStack
@@ -15,7 +16,7 @@ from . import documents
 from .digests import Json, dumps, row_id
 from .exports import EXPORT_VERSION, NOTE_TABLES
 from .ranking import POLICY
-from .store import Db, load
+from .store import Db, check_content, check_result, check_structure, intact, load
 
 Rows = Iterator[tuple[str, Json]]
 
@@ -39,13 +40,17 @@ def export(db: Db, path: Path) -> Written:
             written = write(db, file, compress=compress)
             file.flush()
             os.fsync(file.fileno())
+        if path.exists():
+            shutil.copymode(path, partial_file)
         partial_file.replace(path)
     return written
 
 
 def write(db: Db, file: BinaryIO, *, compress: bool) -> Written:
+    """A damaged index is refused, so that it never replaces a sound backup."""
+    check_structure(db)
     count = size = 0
-    with ExitStack() as stack:
+    with intact(), ExitStack() as stack:
         if compress:
             compressor = zstandard.ZstdCompressor(write_checksum=True)
             file = stack.enter_context(compressor.stream_writer(file, closefd=False))
@@ -69,7 +74,7 @@ def _rows(db: Db) -> Rows:
     yield from _runs(db)
     yield from _events(db)
     for digest, body in db.execute("SELECT digest, body FROM artifacts ORDER BY digest"):
-        yield "artifact_bodies", {"digest": digest, "body": json.loads(body)}
+        yield "artifact_bodies", {"digest": digest, "body": check_content(digest, json.loads(body))}
     for note in db.execute("SELECT notes.*, uid FROM notes JOIN runs ON digest = run ORDER BY notes.id"):
         row = {"id": note["id"], "runId": note["uid"], "state": note["state"], "createdAt": note["at"]}
         yield NOTE_TABLES[note["type"]], row | {"body": json.loads(note["body"])}
@@ -81,7 +86,7 @@ def _manifests(db: Db) -> Rows:
         "SELECT * FROM manifests WHERE kind != 'BenchmarkRun' ORDER BY kind != 'OperationSpec', kind, digest"
     )
     for digest, kind, slug, extra_text, body in db.execute(query):
-        extra, manifest = json.loads(extra_text), json.loads(body)
+        extra, manifest = json.loads(extra_text), check_content(digest, json.loads(body))
         row = {"id": row_id(digest), "manifest": manifest}
         if kind == "OperationSpec":
             yield "operations", row | {"slug": slug, "tags": extra.get("tags", []), "semanticDigest": digest}
@@ -101,21 +106,23 @@ def _manifests(db: Db) -> Rows:
 
 
 def _runs(db: Db) -> Rows:
+    shared_id = lru_cache(maxsize=4096)(row_id)
     stored: Any = lru_cache(maxsize=4096)(partial(load, db))
     corrections = db.execute("SELECT c.*, uid FROM corrections c JOIN runs ON digest = run").fetchall()
     retractions = {row["run"]: row for row in corrections if row["action"] == "retract"}
     originals = {row["successor"]: row for row in corrections if row["action"] == "supersede"}
     for run in db.execute("SELECT runs.*, extra, body FROM runs JOIN manifests USING (digest) ORDER BY uid"):
-        manifest = json.loads(run["body"])
+        manifest = check_content(run["digest"], json.loads(run["body"]))
+        check_result(run, manifest["spec"])
         parts = {
             part: stored(manifest["spec"][f"{part}Digest"]).manifest for part in ("protocol", "environment")
         }
         retraction, original = retractions.get(run["digest"]), originals.get(run["digest"])
         row = {
             "id": run["uid"],
-            "sourceId": run["source"] and row_id(f"source {run['source']}"),
-            "workloadId": stored(run["workload"]) and row_id(run["workload"]),
-            "implementationId": stored(run["implementation"]) and row_id(run["implementation"]),
+            "sourceId": run["source"] and shared_id(f"source {run['source']}"),
+            "workloadId": stored(run["workload"]) and shared_id(run["workload"]),
+            "implementationId": stored(run["implementation"]) and shared_id(run["implementation"]),
             "runDigest": run["digest"],
             "comparisonKey": run["comparison_key"],
             "status": run["status"],

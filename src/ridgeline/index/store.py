@@ -11,7 +11,7 @@ from importlib import resources
 from pathlib import Path
 from typing import NamedTuple
 
-from .digests import Json
+from .digests import Json, digest, manifest_digest, primary
 
 # It covers schema.sql and what listing.py and ranking.py derive. Every earlier version must keep opening, so
 # raising it takes a migration and a new file in tests/index/stored.
@@ -19,6 +19,8 @@ SCHEMA_VERSION = 1
 APPLICATION_ID = int.from_bytes(b"RdgI")
 _STAMP = {"application_id": APPLICATION_ID, "user_version": SCHEMA_VERSION}
 WAIT_S = 600  # for another writer
+_LARGE_CACHE = "PRAGMA cache_size = -262144"  # KiB
+_NEEDS = "3.25 or later, with FTS5 and JSON"
 
 Db = sqlite3.Connection
 
@@ -39,18 +41,30 @@ def location(path: Path | None = None) -> Path:
     return user_data_path("ridgeline", appauthor=False) / "index.db"
 
 
+def existing(path: Path | None = None) -> Path:
+    """The location, for a use to which an empty index would be a wrong answer."""
+    if not (path := location(path)).exists():
+        raise Unavailable(f"there is no index at {path}")
+    return path
+
+
+def is_read_only(path: Path) -> bool:
+    """The folder counts too, since SQLite keeps its log and locks beside the file."""
+    return path.exists() and not all(os.access(each, os.W_OK) for each in (path, path.resolve().parent))
+
+
 @contextmanager
 def reading(path: Path | None = None) -> Iterator[Db]:
     """An index that doesn't exist yet reads as an empty one, and is not created."""
     path = location(path)
     with _explained(path):
         if path.exists():
-            with closing(_connect(path)) as db:
+            with _reader(path) as db:
                 db.execute("BEGIN")
                 if _has_schema(db, path):
                     yield db
                     return
-        with closing(_connect(":memory:")) as db:
+        with closing(_connect(None)) as db:
             _create_schema(db)
             yield db
 
@@ -59,6 +73,8 @@ def reading(path: Path | None = None) -> Iterator[Db]:
 def writing(path: Path | None = None) -> Iterator[Db]:
     """Commits when the block ends, unless it raises. Writers take turns."""
     path = location(path)
+    if is_read_only(path):
+        raise Unavailable(f"can't write to the index {path}: it or its folder is read-only")
     with _explained(path):
         path.parent.mkdir(parents=True, exist_ok=True)
         with closing(_connect(path)) as db:
@@ -66,7 +82,7 @@ def writing(path: Path | None = None) -> Iterator[Db]:
             _has_schema(db, path)  # before anything changes in a file that isn't ours
             db.execute("COMMIT")
             db.execute("PRAGMA foreign_keys = ON")
-            db.execute("PRAGMA cache_size = -262144")
+            db.execute(_LARGE_CACHE)
             _take_turn(db)
             if not _has_schema(db, path):
                 _create_schema(db)
@@ -74,10 +90,24 @@ def writing(path: Path | None = None) -> Iterator[Db]:
             db.execute("COMMIT")
 
 
-def _connect(path: Path | str) -> Db:
-    db = sqlite3.connect(
-        path.absolute() if isinstance(path, Path) else path, isolation_level=None, timeout=30
-    )
+@contextmanager
+def _reader(path: Path) -> Iterator[Db]:
+    """SQLite makes a log even to read. In a read-only folder it can't, and beside a read-only file it leaves
+    one that stops later writers. So an idle read-only index is read without locks, and watched for change.
+    """
+    before, log = path.stat().st_mtime_ns, Path(f"{path.resolve()}-wal")
+    unlocked = is_read_only(path) and not log.exists()
+    try:
+        with closing(_connect(path, immutable=unlocked)) as db:
+            yield db
+    finally:
+        if unlocked and path.stat().st_mtime_ns != before:
+            raise Unavailable(f"the index {path} changed while it was being read; try again")
+
+
+def _connect(path: Path | None, *, immutable: bool = False) -> Db:
+    address = f"{path.absolute().as_uri()}?immutable={immutable:d}" if path else ":memory:"
+    db = sqlite3.connect(address, uri=True, isolation_level=None, timeout=30)
     db.row_factory = sqlite3.Row
     db.execute("PRAGMA temp_store = MEMORY")
     return db
@@ -120,10 +150,46 @@ def _create_schema(db: Db) -> None:
 
 @contextmanager
 def _explained(path: Path) -> Iterator[None]:
+    if path.is_dir():
+        raise Unavailable(f"{path} is a folder; name the index's file, such as {path / 'index.db'}")
     try:
         yield
-    except sqlite3.DatabaseError as error:
-        raise Unavailable(f"can't use the index {path}: {error}") from None
+    except (sqlite3.DatabaseError, UnicodeDecodeError) as error:
+        # Without SQLite's code, it came from `intact` or from stored text that isn't UTF-8.
+        if getattr(error, "sqlite_errorname", "SQLITE_CORRUPT").startswith("SQLITE_CORRUPT"):
+            advice = "restore a copy, or import an export into a new file"
+            raise Unavailable(f"the index {path} is damaged ({error!s:.100}); {advice}") from None
+        needs = f" (this is SQLite {sqlite3.sqlite_version}; the index needs {_NEEDS})"
+        lacking = re.match("no such (module|function|table: json_each)", str(error))
+        raise Unavailable(f"can't use the index {path}: {error}{needs * bool(lacking)}") from None
+
+
+@contextmanager
+def intact() -> Iterator[None]:
+    """Around code that only unpacks what is stored. SQLite has no checksums, so damage first shows there."""
+    try:
+        yield
+    except (ValueError, LookupError, TypeError, AttributeError) as error:
+        raise sqlite3.DatabaseError(f"{type(error).__name__}: {error}") from None
+
+
+def check_structure(db: Db) -> None:
+    """Reads the whole file."""
+    db.execute(_LARGE_CACHE)
+    if (finding := db.execute("PRAGMA integrity_check(1)").fetchone()[0]) != "ok":
+        raise sqlite3.DatabaseError(finding.splitlines()[-1])
+
+
+def check_content(stated: str, content: Json) -> Json:
+    """A stored manifest or artifact, if it still has its digest."""
+    if stated != (manifest_digest if "spec" in content else digest)(content):
+        raise sqlite3.DatabaseError(f"{stated:.19} no longer has its digest")
+    return content
+
+
+def check_result(run: sqlite3.Row, spec: Json) -> None:
+    if (run["metric"], run["value"]) != primary(spec):
+        raise sqlite3.DatabaseError(f"{run['digest']:.19} is listed with another result than its own")
 
 
 class Stored(NamedTuple):
@@ -132,16 +198,19 @@ class Stored(NamedTuple):
     manifest: Json
 
 
+@intact()
 def load(db: Db, digest: str) -> Stored | None:
     row = db.execute("SELECT slug, extra, body FROM manifests WHERE digest = ?", [digest]).fetchone()
     return row and Stored(row["slug"], json.loads(row["extra"]), json.loads(row["body"]))
 
 
+@intact()
 def load_body(db: Db, table: str, key: str | None) -> Json | None:
     """A project or source by slug, or an artifact by digest."""
     column = "digest" if table == "artifacts" else "slug"
     row = db.execute(f"SELECT body FROM {table} WHERE {column} = ?", [key]).fetchone()
-    return row and json.loads(row["body"])
+    body = row and json.loads(row["body"])
+    return check_content(str(key), body) if row and table == "artifacts" else body
 
 
 def find_run(db: Db, name: str) -> sqlite3.Row:
@@ -160,17 +229,21 @@ def find_run(db: Db, name: str) -> sqlite3.Row:
     return rows[0]
 
 
+@intact()
 def related(db: Db, run: str) -> dict[str, Json]:
     """A run's manifest and those behind it, by role. An unknown workload or implementation is left out."""
     found: dict[str, Json] = {}
 
     def follow(role: str, digest: str) -> None:
         if stored := load(db, digest):
-            found[role] = stored.manifest
+            found[role] = check_content(digest, stored.manifest)
 
     follow("run", run)
+    check_result(db.execute("SELECT * FROM runs WHERE digest = ?", [run]).fetchone(), found["run"]["spec"])
     for role in ("protocol", "environment", "workload", "implementation"):
         follow(role, found["run"]["spec"][f"{role}Digest"])
     if "workload" in found:
         follow("operation", found["workload"]["spec"]["operationSpecDigest"])
+    if lost := {"protocol", "environment", "operation" if "workload" in found else "run"} - found.keys():
+        raise sqlite3.DatabaseError(f"{run:.19} has lost its {min(lost)}")
     return found

@@ -5,6 +5,7 @@ import sys
 from collections.abc import Iterable, Sequence
 from itertools import groupby
 
+from rich.cells import cell_len
 from rich.console import Console
 from rich.table import Table
 from rich.text import Text
@@ -30,8 +31,30 @@ def _text(text: object, style: str = "") -> Text:
     return Text(display.printable(str(text)), style)
 
 
+def _print_line(console: Console, text: str, style: str) -> None:
+    if style and console.is_terminal:
+        console.print(_text(text, style))
+    else:
+        print(display.printable(text))
+
+
 def _print_table(console: Console, header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
     """A header that starts with `>` marks a column of figures."""
+    titles = [name.removeprefix(">") for name in header]
+    cells = [titles, *([display.printable(str(cell)) for cell in row] for row in rows)]
+    widths = [max(map(cell_len, column)) for column in zip(*cells, strict=True)]
+    if sum(widths) + 2 * len(widths[1:]) > console.width or any("\n" in "".join(row) for row in cells):
+        return _print_wrapped(console, header, cells[1:])
+    # Rich takes most of a millisecond a row, so it gets only the tables that need wrapping.
+    for row in cells[0 if any(header) else 1 :]:
+        gaps = (" " * (width - cell_len(cell)) for cell, width in zip(row, widths, strict=True))
+        padded = zip(header, row, gaps, strict=True)
+        line = "  ".join(gap + cell if name[:1] == ">" else cell + gap for name, cell, gap in padded).rstrip()
+        _print_line(console, line, "dim" if row is titles else "")
+    return None
+
+
+def _print_wrapped(console: Console, header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
     table = Table(box=None, pad_edge=False, header_style="dim", show_header=any(header))
     for name in header:
         figures = name.startswith(">")
@@ -59,12 +82,12 @@ def print_matches(matches: views.Matches) -> None:
     header = (">rank", "run", "implementation", ">result", ">of best", "evidence", ">observed")
     for _, group in groupby(matches["runs"], lambda run: run["group"]):
         runs = list(group)
-        console.print(_text(_heading(runs[0]) + " · no result" * (runs[0]["metric"] == "none"), "bold"))
+        _print_line(console, _heading(runs[0]) + " · no result" * (runs[0]["metric"] == "none"), "bold")
         dated = zip(runs, display.observed(runs), strict=True)
         _print_table(console, header, ([*_row(run, run["ratioToBest"]), when] for run, when in dated))
-        console.print()
+        print()
     summary = display.counted(matches["total"], "runs") if matches["total"] else "No run matches"
-    if matches["pages"] > 1 or matches["page"] > 1:
+    if matches["total"] and (matches["pages"] > 1 or matches["page"] > 1):
         summary += f"; page {matches['page']:,} of {matches['pages']:,} (--page N for others)"
     console.print(_text(f"{summary}."))
     if matches["near"]:

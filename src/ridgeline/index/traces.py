@@ -62,14 +62,13 @@ def add_trace(bundle: Bundle, value: Json) -> None:
     if evaluation["status"] not in sol.STATUSES:
         choices = ", ".join(sol.STATUSES)
         raise ValueError(f"evaluation.status: should be one of {choices}, got {evaluation['status']!r:.80}")
-    definition = {"name": name, "axes": {axis: {"type": "var"} for axis in trace["workload"]["axes"]}}
-    operation = sol.add_operation(bundle, definition, expression=f"The definition named {name}.")
+    operation = bundle.once(_add_operation, name, list(trace["workload"]["axes"]))
     solution = trace.get("solution") or "unnamed solution"
     spec: Json = {
-        "implementationDigest": _add_implementation(bundle, solution, operation),
-        "workloadDigest": _add_workload(bundle, name, trace["workload"], operation),
-        "protocolDigest": _add_protocol(bundle),
-        "environmentDigest": _add_environment(bundle, evaluation["environment"]),
+        "implementationDigest": bundle.once(_add_implementation, solution, operation),
+        "workloadDigest": bundle.once(_add_workload, name, trace["workload"], operation),
+        "protocolDigest": bundle.once(_add_protocol),
+        "environmentDigest": bundle.once(_add_environment, evaluation["environment"]),
         "status": sol.STATUSES[evaluation["status"]],
         "observedAt": _observed(evaluation["timestamp"]),
         "sourceNative": {"source": SOURCE, "benchmark": name},
@@ -115,6 +114,11 @@ def _observed(spelling: str) -> str:
             raise ValueError(f"no such time as {spelling!r}")
     # Not local time: the same file must give the same digest everywhere.
     return timestamp(moment if moment.tzinfo else moment.replace(tzinfo=UTC))
+
+
+def _add_operation(bundle: Bundle, name: str, axes: list[str]) -> str:
+    definition = {"name": name, "axes": {axis: {"type": "var"} for axis in axes}}
+    return sol.add_operation(bundle, definition, expression=f"The definition named {name}.")
 
 
 def _add_implementation(bundle: Bundle, name: str, operation: str) -> str:

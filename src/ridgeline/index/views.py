@@ -7,8 +7,8 @@ from datetime import UTC, datetime, timedelta
 
 from typing_extensions import TypedDict
 
-from .digests import Json, timestamp
-from .store import Db
+from .digests import Json, dumps, timestamp
+from .store import Db, intact
 
 STALE_AFTER = timedelta(days=180)
 PAGE_SIZE = 50
@@ -167,38 +167,48 @@ class Comparison(TypedDict):
 
 
 def runs(db: Db, ids: Iterable[int]) -> Iterator[Run]:
+    """In the order given."""
     stale_before = timestamp(datetime.now(UTC) - STALE_AFTER)
+    # CROSS JOIN fixes the order of SQLite's loops, and so of the rows, with nothing to sort.
     query = """
-        SELECT *, (SELECT min(value) FROM runs other WHERE other.grp = runs.grp AND rank IS NOT NULL) AS best
-        FROM runs WHERE id = ?"""
-    return (_run(db.execute(query, [run_id]).fetchone(), stale_before) for run_id in ids)
+        SELECT digest, uid, comparison_key, grp, rank, status, exclusions, metric, runs.value, low, high,
+               evidence, observed, labels, source,
+               (SELECT min(value) FROM runs other WHERE other.grp = runs.grp AND rank IS NOT NULL)
+        FROM json_each(?) AS wanted CROSS JOIN runs ON runs.id = wanted.value"""
+    wanted = list(ids)
+    with intact():
+        for _, row in zip(wanted, db.execute(query, [dumps(wanted)]), strict=True):
+            yield _run(row, stale_before)
 
 
 def _run(row: sqlite3.Row, stale_before: str) -> Run:
-    labels, value = json.loads(row["labels"]), row["value"]
+    # By position: looking columns up by name is a search each time.
+    digest, uid, key, group, rank, status, exclusions, metric, value, low, high, *rest = row
+    evidence, observed, label_text, source, best = rest
+    labels = json.loads(label_text)
     return {
-        "digest": row["digest"],
-        "id": row["uid"],
-        "comparisonKey": row["comparison_key"],
-        "group": row["grp"],
-        "rank": row["rank"],
-        "status": row["status"],
-        "exclusions": row["exclusions"].split(),
-        "latencyNs": latency_ns(row["metric"], value),
-        "confidence95": None if row["low"] is None else [row["low"], row["high"]],
-        "metric": row["metric"],
+        "digest": digest,
+        "id": uid,
+        "comparisonKey": key,
+        "group": group,
+        "rank": rank,
+        "status": status,
+        "exclusions": exclusions.split(),
+        "latencyNs": latency_ns(metric, value),
+        "confidence95": None if low is None else [low, high],
+        "metric": metric,
         "value": value,
-        "ratioToBest": ratio(value, row["best"]) if row["rank"] else None,
-        "evidence": row["evidence"],
-        "stale": row["observed"] < stale_before,
-        "observedAt": row["observed"][:23] + "Z",
+        "ratioToBest": ratio(value, best) if rank else None,
+        "evidence": evidence,
+        "stale": observed < stale_before,
+        "observedAt": observed[:23] + "Z",
         "implementation": labels["implementation"],
         "project": labels.get("project"),
         "revision": labels.get("revision"),
         "operation": labels["operation"],
         "workload": labels["workload"],
         "hardware": labels["hardware"],
-        "source": row["source"],
+        "source": source,
     }
 
 

@@ -41,7 +41,7 @@ class Access:
         if method in ("GET", "HEAD"):
             return None
         if not self.writable:
-            return 403, "This index is read-only, because other machines can reach it."
+            return 403, "This index is read-only: other machines can reach it, or its file is."
         # Browsers send at least one of these with a write; other clients aren't acting for a foreign page.
         same_origin = headers.get("origin", f"http://{host}") == f"http://{host}"
         if not same_origin or headers.get("sec-fetch-site", "none") not in ("same-origin", "none"):

@@ -61,7 +61,8 @@ def serve(db: Path | None, host: str, port: int, allowed_hosts: Sequence[str]) -
         address_text, port = listener.getsockname()[:2]
         local = ipaddress.ip_address(address_text).is_loopback
         names = [host, *allowed_hosts, *([] if local else [socket.gethostname()])]
-        access = Access(local and not allowed_hosts, not local, frozenset(map(str.lower, names)))
+        writable = local and not allowed_hosts and not store.is_read_only(store.location(db))
+        access = Access(writable, not local, frozenset(map(str.lower, names)))
         app = create_app(db, access)
         pages.compile_templates()
         url = f"http://{f'[{host}]' if ':' in host else host}:{port}"
