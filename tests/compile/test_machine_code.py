@@ -8,7 +8,7 @@ import torch
 
 from ridgeline.suites import SUITES
 from support import blank_calls as calls
-from support.stand_in import GPUS, compiling_for, counting_variants
+from support.stand_in import GPUS, compiling_for, recording_launches
 
 BLANK_CALLS = {
     "prefill": lambda case: calls.prefill(sum(case.q_lens), len(case.q_lens)),
@@ -83,7 +83,7 @@ SWEEPS = {
 @pytest.mark.parametrize("name", SWEEPS)
 def test_a_sweep_over_lengths_compiles_few_variants(name):
     call, most = SWEEPS[name]
-    with counting_variants(GPUS[90]) as variants:
+    with recording_launches(GPUS[90]) as launches:
         for length in torch.logspace(0, 14, 150, base=2).int().tolist():
             call(length)
-    assert 1 <= len(variants) <= most
+    assert 1 <= len({launch.variant for launch in launches}) <= most

@@ -6,6 +6,7 @@ import tempfile
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
+from typing import NamedTuple
 from unittest import mock
 
 import triton
@@ -111,22 +112,46 @@ def compiling_for(gpu):
         yield launched
 
 
-@contextmanager
-def counting_variants(gpu):
-    """Yields the set of kernel variants that the ops ask for, and compiles none."""
-    variants = set()
+class Launch(NamedTuple):
+    variant: tuple  # the kernel, the device and all that Triton specialised it on
+    grid: tuple
+    arguments: tuple
+    stream: int | None = None
 
-    def skip(key, fn, **_):
-        variants.add((fn.jit_function, key))
+
+@contextmanager
+def recording_launches(gpu):
+    """Yields the list of launches that the ops make, and compiles nothing."""
+    launches, variants, run = [], [], triton.JITFunction.run
+
+    def skip(key, fn, compile, **_):
+        variants.append((fn.jit_function, compile["device"], key))
         return True
 
-    with _standing_in(gpu, slot=0), triton.knobs.runtime.scope():
+    @dataclass
+    class Compiled:
+        variant: tuple
+
+        def __getitem__(self, grid):
+            return lambda *args, stream=None: launches.append(Launch(self.variant, grid, args, stream))
+
+    def specialize(kernel, *args, grid, warmup, **options):
+        run(kernel, *args, grid=grid, warmup=True, **options)
+        compiled = Compiled(variants[-1])
+        return compiled if warmup else compiled[grid](*args)
+
+    with (
+        _standing_in(gpu, slot=0),
+        triton.knobs.runtime.scope(),
+        mock.patch.object(triton.JITFunction, "run", specialize),
+    ):
         triton.knobs.runtime.jit_cache_hook = skip
-        yield variants
+        yield launches
 
 
 @contextmanager
 def _standing_in(gpu, slot=None):
+    tables.forget()  # and so the plans, which hold another driver's kernels
     triton.runtime.driver.set_active(_Driver(gpu, gpu.capability if slot is None else slot))
     with (
         mock.patch.dict(dispatch.BACKENDS, cpu="gpu"),

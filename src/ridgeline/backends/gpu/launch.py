@@ -5,21 +5,17 @@ from typing import Any
 
 import triton
 import triton.language as tl
-from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-
-def launch(kernel: Any, grid: tuple[int, ...], *arguments: Any, **options: Any) -> None:
-    """Newer Tritons fuse multiplications with additions only when asked."""
-    kernel.run(*arguments, grid=grid, warmup=False, enable_fp_fusion=True, **options)
+from .operand import Operand
 
 
-def strided(tensor: Tensor | None) -> tuple[Any, ...] | None:
+def strided(tensor: Operand | None) -> tuple[Any, ...] | None:
     """Kernels take a tensor as the tuple `(pointer, *strides)`."""
     return None if tensor is None else (tensor, *tensor.stride())
 
 
-def fits_tma(*tensors: Tensor) -> bool:
+def fits_tma(*tensors: Operand) -> bool:
     """Whether the tensor memory accelerator can address all these tensors."""
     for tensor in tensors:
         *outer, inner = tensor.stride()
@@ -30,12 +26,12 @@ def fits_tma(*tensors: Tensor) -> bool:
     return True
 
 
-def has_aligned_rows(*tensors: Tensor) -> bool:
+def has_aligned_rows(*tensors: Operand) -> bool:
     """Whether Triton will know that these tensors' rows are contiguous and start on 16 bytes."""
     return all(t.stride(-1) == 1 and math.gcd(t.data_ptr(), *t.stride()[:-1]) % 16 == 0 for t in tensors)
 
 
-def tiled(matrix: Tensor, rows: int, columns: int, tma: bool) -> Any:
+def tiled(matrix: Operand, rows: int, columns: int, tma: bool) -> Any:
     """A matrix for `matmul.load_tile`."""
     if tma:
         return TensorDescriptor(matrix, list(matrix.shape), list(matrix.stride()), [rows, columns])

@@ -5,14 +5,11 @@ from typing import Any
 
 import triton
 import triton.language as tl
-from torch import Tensor
 
 from . import hopper, parts
-from .device import Gpu
 from .launch import (
     cdiv,
     fits_tma,
-    launch,
     let_next_kernel_start,
     offset,
     strided,
@@ -20,6 +17,8 @@ from .launch import (
     wait_for_previous_kernel,
 )
 from .matmul import dot, load_tile, store_tile
+from .operand import Operand
+from .plan import Plan
 from .quantize import to_fp8
 from .rules import ProductConfig
 
@@ -27,15 +26,15 @@ ABSENT = (None, None, None)
 
 
 def project(
-    gpu: Gpu,
+    plan: Plan,
     config: ProductConfig,
-    x: Tensor,
-    weights: Sequence[Tensor],
-    outs: Sequence[Tensor],
-    biases: Sequence[Tensor | None] = ABSENT,
-    x_scale: Tensor | None = None,
-    scales: Sequence[Tensor | None] = ABSENT,
-    norm_weights: Sequence[Tensor | None] = ABSENT,
+    x: Operand,
+    weights: Sequence[Operand],
+    outs: Sequence[Operand],
+    biases: Sequence[Operand | None] = ABSENT,
+    x_scale: Operand | None = None,
+    scales: Sequence[Operand | None] = ABSENT,
+    norm_weights: Sequence[Operand | None] = ABSENT,
     head_dim: int = 1,
     eps: float = 0.0,
 ) -> None:
@@ -44,7 +43,7 @@ def project(
     An FP8 x comes with `x_scale [K / 128, padded tokens]`, from the kernel launched just before. Weights
     without `scales` are then quantised tile by tile. A lone weight's output is for the kernel launched next.
     """
-    tokens, depth = x.shape
+    gpu, (tokens, depth) = plan.gpu, x.shape
     block_m, block_n, block_k = config.block_m, config.block_n, config.block_k
     widths = [weight.shape[0] for weight in weights]
     span = block_n if block_n % head_dim == 0 else head_dim  # a tile holds whole heads, for the norm
@@ -61,9 +60,9 @@ def project(
         config.stages, waits, releases,
     )  # fmt: skip
     if config.hopper and tma and x.dtype == weights[0].dtype and head_dim in (1, block_n):
-        hopper.projection.project(gpu, config, tiles, x, weights, x_scale, others, waits)
+        hopper.projection.project(plan, config, tiles, x, weights, x_scale, others, waits)
     else:
-        launch(
+        plan.launch(
             _project, (tiles,),
             tiled(x, block_m, block_k, tma), *[tiled(weight, block_n, block_k, tma) for weight in weights],
             *padding,
@@ -71,7 +70,7 @@ def project(
         )  # fmt: skip
 
 
-def _optional(vectors: Sequence[Tensor | None]) -> Sequence[Any]:
+def _optional(vectors: Sequence[Operand | None]) -> Sequence[Any]:
     """Gives three vectors one type, `(pointer, stride, present)`, unless all are absent."""
     for given in vectors:
         if given is not None:

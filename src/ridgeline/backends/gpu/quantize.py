@@ -6,46 +6,46 @@ from typing import NamedTuple
 import torch
 import triton
 import triton.language as tl
-from torch import Tensor
 
-from .device import Gpu
-from .launch import cdiv, launch, let_next_kernel_start, offset, strided
+from .launch import cdiv, let_next_kernel_start, offset, strided
 from .matmul import load_tile, store_tile
+from .operand import Operand
+from .plan import Plan
 
 BLOCK = 128
 TOKENS_PER_PROGRAM = 32
 
 
 class Job(NamedTuple):
-    source: Tensor
-    data: Tensor  # its rows are contiguous, and the same distance apart in all jobs
-    scale: Tensor  # contiguous; for activations [K / 128, tokens rounded up to 256]
+    source: Operand
+    data: Operand  # its rows are contiguous, and the same distance apart in all jobs
+    scale: Operand  # contiguous; for activations [K / 128, tokens rounded up to 256]
 
 
-def activation_job(x: Tensor) -> Job:
+def activation_job(plan: Plan, x: Operand) -> Job:
     tokens, depth = x.shape
-    return _job(x, cdiv(depth, 128), cdiv(tokens, 256) * 256)
+    return _job(plan, x, cdiv(depth, 128), cdiv(tokens, 256) * 256)
 
 
-def weight_job(weight: Tensor) -> Job:
-    return _job(weight, cdiv(weight.shape[0], 128), cdiv(weight.shape[1], 128))
+def weight_job(plan: Plan, weight: Operand) -> Job:
+    return _job(plan, weight, cdiv(weight.shape[0], 128), cdiv(weight.shape[1], 128))
 
 
-def _job(source: Tensor, *scale_shape: int) -> Job:
+def _job(plan: Plan, source: Operand, *scale_shape: int) -> Job:
     stride = cdiv(source.shape[1], 16) * 16  # TMA needs aligned rows
-    data = source.new_empty_strided(source.shape, (stride, 1), dtype=torch.float8_e4m3fn)
-    return Job(source, data, source.new_empty(scale_shape, dtype=torch.float32))
+    data = plan.workspace(torch.float8_e4m3fn, *source.shape, row_stride=stride)
+    return Job(source, data, plan.workspace(torch.float32, *scale_shape))
 
 
-def quantize(gpu: Gpu, activations: Job | None, weights: Sequence[Job], warps: int = 8) -> None:
+def quantize(plan: Plan, activations: Job | None, weights: Sequence[Job], warps: int = 8) -> None:
     """Takes up to three weights. With activations, the next kernel may overlap this one."""
-    first = activations or weights[0]
+    gpu, first = plan.gpu, activations or weights[0]
     tokens, depth = 0 if activations is None else activations.source.shape[0], first.source.shape[1]
     jobs = [activations, *weights, None, None, None][:4]
     tensors = [t for job in jobs for t in ((strided(job[0]), job[1], job[2]) if job else (None, None, None))]
     heights = [0 if job is None else job.source.shape[0] for job in jobs[1:]]
     bands = cdiv(tokens, TOKENS_PER_PROGRAM) + sum(cdiv(height, 128) for height in heights)
-    launch(
+    plan.launch(
         _quantize, (bands * cdiv(depth, 128),),
         *tensors, tokens, *heights, depth, first.data.stride(0), BLOCK, TOKENS_PER_PROGRAM,
         gpu.rounds_fp8_twice, gpu.overlaps_launches and tokens > 0, num_warps=warps if weights else 4,

@@ -36,6 +36,7 @@ class Choice(NamedTuple):
 
 
 _interceptor: ContextVar[Callable[[Choice], Any] | None] = ContextVar("interceptor", default=None)
+_revision = 0
 
 
 class Chooser(Generic[Config]):
@@ -56,6 +57,11 @@ def intercept(replace: Callable[[Choice], Any]) -> Iterator[None]:
         yield
     finally:
         _interceptor.reset(token)
+
+
+def revision() -> int | None:
+    """Choices stay the same for as long as this does. It is None where they are intercepted."""
+    return _revision if _interceptor.get() is None else None
 
 
 def user_folder() -> Path:
@@ -88,6 +94,8 @@ def save(folder: Path, gpu: Gpu, winners: list[Choice]) -> Path:
 
 def forget() -> None:
     """Has the tables read again."""
+    global _revision
+    _revision += 1
     _read.cache_clear()
     _look_up.cache_clear()
 

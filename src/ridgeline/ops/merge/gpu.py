@@ -2,21 +2,30 @@
 
 import triton
 import triton.language as tl
-from torch import Tensor
 
 from ...backends.gpu import softmax
-from ...backends.gpu.launch import cdiv, launch, next_power_of_2, offset, strided
+from ...backends.gpu.launch import cdiv, next_power_of_2, offset, strided
+from ...backends.gpu.operand import Operand
+from ...backends.gpu.plan import Plan, planned
 
 TILE_ELEMENTS = 2048
 
 
+@planned
 def merge_attention(
-    out_a: Tensor, lse_a: Tensor, out_b: Tensor, lse_b: Tensor, lse_scale: float, out: Tensor, lse: Tensor
+    plan: Plan,
+    out_a: Operand,
+    lse_a: Operand,
+    out_b: Operand,
+    lse_b: Operand,
+    lse_scale: float,
+    out: Operand,
+    lse: Operand,
 ) -> None:
     tokens, heads, width = out.shape
     block_columns = min(next_power_of_2(width), TILE_ELEMENTS)
     block_rows = TILE_ELEMENTS // block_columns
-    launch(
+    plan.launch(
         _merge, (cdiv(tokens * heads, block_rows), cdiv(width, block_columns)),
         strided(out_a), strided(lse_a), strided(out_b), strided(lse_b), out, lse, tokens * heads, heads,
         lse_scale, width, block_rows, block_columns,

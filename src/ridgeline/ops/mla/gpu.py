@@ -10,13 +10,11 @@ from typing import cast
 import torch
 import triton
 import triton.language as tl
-from torch import Tensor
 
-from ...backends.gpu import chunks, device, hopper, rules, softmax
+from ...backends.gpu import chunks, hopper, rules, softmax
 from ...backends.gpu.launch import (
     cdiv,
     has_aligned_rows,
-    launch,
     let_next_kernel_start,
     offset,
     prefetch,
@@ -24,29 +22,33 @@ from ...backends.gpu.launch import (
     wait_for_previous_kernel,
 )
 from ...backends.gpu.matmul import dot
+from ...backends.gpu.operand import Operand
 from ...backends.gpu.paging import find_slots, flag_bad_pages, page_span, slot_offsets
+from ...backends.gpu.plan import Plan, planned
 
 
+@planned
 def mla_decode(
-    q_nope: Tensor,
-    q_pe: Tensor,
-    ckv_cache: Tensor,
-    kpe_cache: Tensor,
-    kv_indptr: Tensor | None,
-    kv_indices: Tensor | None,
-    block_table: Tensor | None,
-    kv_lens: Tensor | None,
+    plan: Plan,
+    q_nope: Operand,
+    q_pe: Operand,
+    ckv_cache: Operand,
+    kpe_cache: Operand,
+    kv_indptr: Operand | None,
+    kv_indices: Operand | None,
+    block_table: Operand | None,
+    kv_lens: Operand | None,
     sm_scale: float,
     lse_scale: float,
-    out: Tensor,
-    lse: Tensor | None,
+    out: Operand,
+    lse: Operand | None,
 ) -> None:
-    if q_nope.ndim == 3:
+    if len(q_nope.shape) == 3:
         q_nope, q_pe, out = q_nope.unsqueeze(1), q_pe.unsqueeze(1), out.unsqueeze(1)
-    gpu = device.describe(q_nope.device)
+    gpu = plan.gpu
     batch, queries, heads, latent = q_nope.shape
     pages, page_size, rope = kpe_cache.shape
-    table = cast(Tensor, block_table if kv_indices is None else kv_indices)
+    table = cast(Operand, block_table if kv_indices is None else kv_indices)
     rows, width = queries * heads, table.shape[-1]
     most_tokens = max(table.numel() * page_size, 1)
     inputs = (q_nope, q_pe, ckv_cache, kpe_cache)
@@ -64,8 +66,8 @@ def mla_decode(
     if split:
         # Each request may end in a partial chunk. The bound holds even if a bad indptr repeats tokens.
         slots += full_chunks
-        parts = out.new_empty((slots, rows, latent), dtype=torch.float32)
-        part_lses = out.new_empty((slots, rows), dtype=torch.float32)
+        parts = plan.workspace(torch.float32, slots, rows, latent)
+        part_lses = plan.workspace(torch.float32, slots, rows)
     overlap = split and gpu.overlaps_launches
 
     common = (
@@ -76,7 +78,7 @@ def mla_decode(
         32 if batch <= 32 else 64, overlap,
     )  # fmt: skip
     attend = hopper.mla.attend if config.hopper else _attend
-    launch(
+    plan.launch(
         attend, (slots * row_tiles,),
         *map(strided, inputs), strided(table), pages, sm_scale * softmax.LOG2_E, *common,
         rope, page_span(page_size, width), config.block_m, config.stages,
@@ -85,7 +87,7 @@ def mla_decode(
     )  # fmt: skip
     if split:
         columns = min(config.merge_columns, latent)
-        launch(
+        plan.launch(
             _merge_chunks,
             (batch * rows, latent // columns),
             *common,

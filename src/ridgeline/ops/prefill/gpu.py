@@ -3,16 +3,15 @@
 import torch
 import triton
 import triton.language as tl
-from torch import Tensor
 from triton.tools.ragged_tma import create_ragged_descriptor, load_ragged
 
-from ...backends.gpu import device, hopper, ragged, rules, softmax
+from ...backends.gpu import hopper, ragged, rules, softmax
 from ...backends.gpu.launch import (
     cdiv,
     fits_tma,
     has_aligned_rows,
-    launch,
     let_next_kernel_start,
+    load_vector,
     next_power_of_2,
     offset,
     prefetch,
@@ -20,29 +19,33 @@ from ...backends.gpu.launch import (
     wait_for_previous_kernel,
 )
 from ...backends.gpu.matmul import dot
+from ...backends.gpu.operand import Operand
 from ...backends.gpu.paging import find_slots, flag_bad_pages, page_span, slot_offsets
+from ...backends.gpu.plan import Plan, planned
 from ...backends.gpu.ragged import head_pointers
 
 
+@planned
 def ragged_prefill(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    qo_indptr: Tensor,
-    kv_indptr: Tensor | None,
-    block_table: Tensor | None,
-    kv_lens: Tensor | None,
-    kv_starts: Tensor | None,
-    sinks: Tensor | None,
+    plan: Plan,
+    q: Operand,
+    k: Operand,
+    v: Operand,
+    qo_indptr: Operand,
+    kv_indptr: Operand | None,
+    block_table: Operand | None,
+    kv_lens: Operand | None,
+    kv_starts: Operand | None,
+    sinks: Operand | None,
     causal: bool,
     sm_scale: float,
     window_left: int | None,
     softcap: float | None,
     lse_scale: float,
-    out: Tensor,
-    lse: Tensor | None,
+    out: Operand,
+    lse: Operand | None,
 ) -> None:
-    gpu = device.describe(q.device)
+    gpu = plan.gpu
     tokens, heads, head_dim = q.shape
     kv_heads, value_dim = v.shape[-2:]
     group, batch = heads // kv_heads, qo_indptr.shape[0] - 1
@@ -62,9 +65,7 @@ def ragged_prefill(
 
     tiles = tokens * group // config.block_m + batch + 2
     tma = config.tma and block_table is None and k.shape[0] <= 2**30 and fits_tma(k, v)
-    indices = [
-        t if t is None else t.contiguous() for t in (qo_indptr, kv_indptr, kv_lens, kv_starts, page_ids)
-    ]
+    indices = [t and _contiguous(plan, t) for t in (qo_indptr, kv_indptr, kv_lens, kv_starts, page_ids)]
     window = window_left and min(window_left, 2**30)
     common = (
         tokens, batch, slots, *indices, pages, page_rows, strided(sinks), strided(out), lse, window,
@@ -74,7 +75,7 @@ def ragged_prefill(
     )  # fmt: skip
     if config.hopper and tma and has_aligned_rows(q, out):
         describe = hopper.prefill.describe_keys
-        launch(
+        plan.launch(
             hopper.prefill.attend, (min(tiles * kv_heads, gpu.multiprocessors),),
             strided(q), describe(k, config.block_n, block_d), describe(v, config.block_n, block_v),
             *common, tiles * kv_heads, config.stages, config.take_turns, num_warps=4, maxnreg=168,
@@ -89,11 +90,11 @@ def ragged_prefill(
     budget = rules.budget_key_splits(gpu, shape, config, sizes)
     parts = part_lses = None
     if budget:
-        part_lses = q.new_empty(2 * budget * kv_heads * config.block_m, dtype=torch.float32)
-        parts = q.new_empty((len(part_lses), value_dim), dtype=torch.float32)
+        part_lses = plan.workspace(torch.float32, 2 * budget * kv_heads * config.block_m)
+        parts = plan.workspace(torch.float32, part_lses.numel(), value_dim)
     overlap = budget > 0 and gpu.overlaps_launches
     common = (*common, 32 if batch <= 30 else 128, parts, part_lses, budget, config.block_m, block_v, overlap)
-    launch(
+    plan.launch(
         _attend, ((2 * budget + tiles) * kv_heads,),
         strided(q), keys, values, strided(block_table), page_size, *common, config.block_n, block_d,
         tma, config.prefetch and block_table is None and not tma and slots > 0,
@@ -101,19 +102,36 @@ def ragged_prefill(
     )  # fmt: skip
     if budget:
         row_groups = cdiv(min(config.block_m, tokens * group // max(batch, 1) + 1), 8)
-        launch(_merge_splits, (2 * budget * kv_heads, row_groups), *common, num_warps=4, launch_pdl=overlap)
+        plan.launch(
+            _merge_splits, (2 * budget * kv_heads, row_groups), *common, num_warps=4, launch_pdl=overlap
+        )
 
 
-def _count_page_rows(k: Tensor, v: Tensor) -> int:
+def _count_page_rows(k: Operand, v: Operand) -> int:
     """How many rows apart the pages of both caches are, or 0 if that is no whole number."""
     rows = k.stride(0) // max(k.stride(1), 1)
     whole = all(cache.stride(0) == rows * cache.stride(1) for cache in (k, v))
     return rows if whole and k.numel() and rows * k.shape[0] + k.shape[1] <= 2**30 else 0
 
 
-def _as_rows(cache: Tensor, page_rows: int) -> Tensor:
+def _as_rows(cache: Operand, page_rows: int) -> Operand:
     pages, page_size, *row = cache.shape
     return cache.as_strided(((pages - 1) * page_rows + page_size, *row), cache.stride()[1:])
+
+
+def _contiguous(plan: Plan, indices: Operand) -> Operand:
+    count, stride = indices.shape[0], indices.stride(0)
+    if count <= 1 or stride == 1:
+        return indices
+    packed = plan.workspace(indices.dtype, count)
+    plan.launch(_pack, (cdiv(count, 128),), (indices, stride), packed, count)
+    return packed
+
+
+@triton.jit(do_not_specialize=["count"])
+def _pack(indices, packed, count):
+    places = tl.program_id(0) * 128 + tl.arange(0, 128)
+    tl.store(packed + places, load_vector(indices, places, places < count), mask=places < count)
 
 
 @triton.jit

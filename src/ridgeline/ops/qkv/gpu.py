@@ -2,16 +2,20 @@
 
 from collections.abc import Sequence
 
-from torch import Tensor
-
-from ...backends.gpu import device, rules
+from ...backends.gpu import rules
+from ...backends.gpu.operand import Operand
+from ...backends.gpu.plan import Plan, planned
 from ...backends.gpu.projection import project
 
 
+@planned
 def qkv_projection(
-    x: Tensor, weights: Sequence[Tensor], biases: Sequence[Tensor | None], outs: Sequence[Tensor]
+    plan: Plan,
+    x: Operand,
+    weights: Sequence[Operand],
+    biases: Sequence[Operand | None],
+    outs: Sequence[Operand],
 ) -> None:
-    gpu = device.describe(x.device)
     tokens, depth = x.shape
     shape = rules.ProductShape(x.itemsize, x.itemsize, sum(weight.shape[0] for weight in weights), depth)
-    project(gpu, rules.QKV.choose(gpu, shape, (tokens,)), x, weights, outs, biases)
+    project(plan, rules.QKV.choose(plan.gpu, shape, (tokens,)), x, weights, outs, biases)

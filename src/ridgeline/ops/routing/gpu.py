@@ -5,18 +5,18 @@ from typing import TYPE_CHECKING
 import torch
 import triton
 import triton.language as tl
-from torch import Tensor
 
-from ...backends.gpu import device, rules
+from ...backends.gpu import rules
 from ...backends.gpu.launch import (
     cdiv,
-    launch,
     load_vector,
     next_power_of_2,
     offset,
     strided,
     wait_for_previous_kernel,
 )
+from ...backends.gpu.operand import Operand
+from ...backends.gpu.plan import Plan, planned
 from ...backends.gpu.projection import project
 
 if TYPE_CHECKING:
@@ -27,31 +27,47 @@ EXCLUDED = tl.constexpr(-(2**31))
 NOT_A_NUMBER = tl.constexpr(-(2**31) + 1)
 
 
+@planned
 def route_experts(
-    x: Tensor, weight: Tensor, bias: Tensor | None, rule: "Rule", weights: Tensor, ids: Tensor
+    plan: Plan,
+    x: Operand,
+    weight: Operand,
+    bias: Operand | None,
+    rule: "Rule",
+    weights: Operand,
+    ids: Operand,
 ) -> None:
-    gpu = device.describe(x.device)
     (tokens, depth), experts = x.shape, weight.shape[0]
     # Other mixtures of dtypes are multiplied as fp32.
     native = x.dtype == weight.dtype or (x.dtype, weight.dtype) == (torch.bfloat16, torch.float32)
     itemsizes = (x.itemsize, weight.itemsize) if native else (4, 4)
-    config = rules.ROUTING.choose(gpu, rules.ProductShape(*itemsizes, experts, depth), (tokens,))
-    logits = x.new_empty((config.splits, tokens, experts), dtype=torch.float32)
-    project(gpu, config, x, [weight], [logits])
-    _launch_selection(logits, bias, rule, weights, ids, config.select_rows, gpu.overlaps_launches)
+    config = rules.ROUTING.choose(plan.gpu, rules.ProductShape(*itemsizes, experts, depth), (tokens,))
+    logits = plan.workspace(torch.float32, config.splits, tokens, experts)
+    project(plan, config, x, [weight], [logits])
+    _launch_selection(plan, logits, bias, rule, weights, ids, config.select_rows, plan.gpu.overlaps_launches)
 
 
-def grouped_topk(logits: Tensor, bias: Tensor | None, rule: "Rule", weights: Tensor, ids: Tensor) -> None:
-    _launch_selection(logits.unsqueeze(0), bias, rule, weights, ids, 1, False)
+@planned
+def grouped_topk(
+    plan: Plan, logits: Operand, bias: Operand | None, rule: "Rule", weights: Operand, ids: Operand
+) -> None:
+    _launch_selection(plan, logits.unsqueeze(0), bias, rule, weights, ids, 1, False)
 
 
 def _launch_selection(
-    logits: Tensor, bias: Tensor | None, rule: "Rule", weights: Tensor, ids: Tensor, rows: int, overlap: bool
+    plan: Plan,
+    logits: Operand,
+    bias: Operand | None,
+    rule: "Rule",
+    weights: Operand,
+    ids: Operand,
+    rows: int,
+    overlap: bool,
 ) -> None:
     splits, tokens, experts = logits.shape
     groups = 1 if rule.top_groups == rule.num_groups else rule.num_groups
     # One warp a program keeps every reduction free of barriers.
-    launch(
+    plan.launch(
         _select, (cdiv(tokens, rows),),
         strided(logits), strided(bias), weights, ids, tokens, rule.scale, splits, groups, experts // groups,
         rule.top_groups, rule.top_k, rule.softmax, rule.top2, rule.renormalize,

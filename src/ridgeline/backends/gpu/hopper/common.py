@@ -2,18 +2,19 @@
 
 from functools import cache
 
-from torch import Tensor
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import hopper
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
+
+from ..operand import Operand
 
 barrier = getattr(gl, "barrier", None) or gl.thread_barrier
 tma_load = getattr(hopper.tma, "async_load", None) or hopper.tma.async_copy_global_to_shared
 async_load = getattr(hopper.async_copy, "async_load", None) or hopper.async_copy.async_copy_global_to_shared
 
 
-def describe(tensor: Tensor, *block: int) -> TensorDescriptor:
+def describe(tensor: Operand, *block: int) -> TensorDescriptor:
     layout = tile_layout(block[-1], tensor.itemsize, len(block))
     return TensorDescriptor(tensor, list(tensor.shape), list(tensor.stride()), list(block), layout)
 

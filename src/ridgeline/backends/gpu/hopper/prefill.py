@@ -4,7 +4,6 @@ One warp streams keys and values through TMA. Two warpgroups take 64 rows of a t
 block's softmax while the tensor cores multiply the block before it by its values.
 """
 
-from torch import Tensor
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import (
@@ -19,6 +18,7 @@ from triton.tools.ragged_tma import create_ragged_descriptor, to_ragged_indices
 
 from .. import ragged, softmax
 from ..launch import offset
+from ..operand import Operand
 from .common import (
     accumulator_layout,
     across,
@@ -34,9 +34,11 @@ from .common import (
 )
 
 
-def describe_keys(keys: Tensor, block_n: int, width: int) -> TensorDescriptor:
+def describe_keys(keys: Operand, block_n: int, width: int) -> TensorDescriptor:
     """Reads as zero past a request's end: a NaN there would survive a zero weight."""
-    plain = create_ragged_descriptor(keys.transpose(0, 1), [1, block_n, width], ragged_dim=1)
+    (rows, heads, _), (row_stride, head_stride, _) = keys.shape, keys.strides
+    by_head = keys.as_strided((heads, rows, keys.shape[2]), (head_stride, row_stride, 1))
+    plain = create_ragged_descriptor(by_head, [1, block_n, width], ragged_dim=1)
     return TensorDescriptor(keys, plain.shape, plain.strides, plain.block_shape, tile_layout(width, 2, 5))
 
 

@@ -7,7 +7,6 @@ each tile's rows, or take turns at whole tiles so that one's epilogue hides behi
 from collections.abc import Sequence
 from typing import Any
 
-from torch import Tensor
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import (
@@ -18,30 +17,30 @@ from triton.experimental.gluon.language.nvidia.hopper import (
 )
 
 from .. import parts
-from ..device import Gpu
-from ..launch import launch, let_next_kernel_start, offset, wait_for_previous_kernel
+from ..launch import let_next_kernel_start, offset, wait_for_previous_kernel
 from ..matmul import store_tile
+from ..operand import Operand
+from ..plan import Plan
 from ..rules import ProductConfig
 from .common import accumulator_layout, across, describe, down, make_barriers, row_layout, signal, tma_load
 
 
 def project(
-    gpu: Gpu,
+    plan: Plan,
     config: ProductConfig,
     tiles: int,
-    x: Tensor,
-    weights: Sequence[Tensor],
-    x_scale: Tensor | None,
+    x: Operand,
+    weights: Sequence[Operand],
+    x_scale: Operand | None,
     others: Sequence[Any],
     waits: bool,
 ) -> None:
     descriptors = [describe(weight, config.block_n, config.block_k) for weight in weights]
-    launch(
-        _project, (min(tiles, gpu.multiprocessors),),
+    scales = x_scale and describe(x_scale.as_strided([x_scale.numel()], [1]), config.block_m)
+    plan.launch(
+        _project, (min(tiles, plan.gpu.multiprocessors),),
         describe(x, config.block_m, config.block_k), *(*descriptors, None, None)[:3],
-        None if x_scale is None else describe(x_scale.view(-1), config.block_m), *others, config.take_turns,
-        tiles,
-        num_warps=4, maxnreg=168, launch_pdl=waits,
+        scales, *others, config.take_turns, tiles, num_warps=4, maxnreg=168, launch_pdl=waits,
     )  # fmt: skip
 
 
