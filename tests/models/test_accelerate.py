@@ -15,6 +15,8 @@ import torch
 
 transformers = pytest.importorskip("transformers")
 
+from transformers.masking_utils import create_bidirectional_mask  # noqa: E402
+
 from ridgeline.transformers import accelerate  # noqa: E402
 
 assert_close = partial(torch.testing.assert_close, atol=2e-4, rtol=1e-4)
@@ -124,13 +126,45 @@ def test_lora_from_peft(build, batch, calls):
 
 @on_devices
 @pytest.mark.parametrize("family", ["llama", "gemma2", "deepseek_v3"])
-def test_custom_masks_and_gaps_go_to_the_models_own_attention(pair, batch, calls, family):
+def test_a_custom_mask_goes_to_the_models_own_attention(pair, batch, calls, family):
     stock, ours = pair(family)
-    inputs = batch("xxxxxxxx", "xxx..xxx")
-    bias = torch.randn(2, 1, 8, 8, device=stock.device)
-    for mask in (inputs["attention_mask"], bias):
-        assert_close(ours(inputs["input_ids"], mask).logits, stock(inputs["input_ids"], mask).logits)
+    tokens, bias = batch("x" * 8, "x" * 8)["input_ids"], torch.randn(2, 1, 8, 8, device=stock.device)
+    assert_close(ours(tokens, bias).logits, stock(tokens, bias).logits)
     assert "ragged_prefill" not in calls
+
+
+@on_the_cpu
+@pytest.mark.parametrize("family", ["mpnet", "roformer"])
+def test_a_model_that_adds_its_mask_itself_ignores_its_padding(batch, family):
+    sizes = {"vocab_size": 96, "hidden_size": 32, "num_attention_heads": 2, "num_hidden_layers": 1}
+    stock, ours = (
+        transformers.AutoModel.from_config(
+            transformers.AutoConfig.for_model(family, **sizes, initializer_range=0.3),
+            attn_implementation=name,
+        ).eval()
+        for name in ("eager", "ridgeline")
+    )
+    ours.load_state_dict(stock.state_dict())
+    inputs = batch("xxxxxx", "xxx...")
+    assert_close(ours(**inputs)[0], stock(**inputs)[0])
+
+
+@pytest.mark.parametrize(
+    ("q_shape", "mask_rows"), [((2, 4, 5, 16), 2), ((2, 4, 1, 16), 1), ((1, 4, 5, 16), 0)]
+)
+def test_a_mask_or_queries_can_be_broadcast(q_shape, mask_rows):
+    q, (k, v) = torch.randn(q_shape), torch.randn(2, 2, 4, 7, 16)
+    is_token = (torch.arange(7) < torch.tensor([[4], [6]]))[:mask_rows]
+    results = []
+    for name in ("ridgeline", "sdpa"):
+        config = transformers.BertConfig(attn_implementation=name)
+        mask = (
+            create_bidirectional_mask(config, torch.zeros(mask_rows, 1, 8), is_token) if mask_rows else None
+        )
+        results.append(
+            transformers.AttentionInterface()[name](torch.nn.Module(), q, k, v, mask, is_causal=False)
+        )
+    assert_close(*results)
 
 
 @on_the_cpu

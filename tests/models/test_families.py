@@ -1,12 +1,13 @@
 """Every family gives its stock results, and gets them from the ops."""
 
 import copy
+from collections import Counter
 from functools import partial
 
 import pytest
 import torch
 
-pytest.importorskip("transformers")
+transformers = pytest.importorskip("transformers")
 pytestmark = pytest.mark.backends("cpu", "cuda")
 
 assert_close = partial(torch.testing.assert_close, atol=2e-4, rtol=1e-4)
@@ -27,8 +28,7 @@ def counts(calls):
 def expected_counts(family, prefills=1, steps=0):
     if family != "deepseek_v3":
         return dict.fromkeys(("ragged_prefill", "qkv_projection"), 2 * (prefills + steps))
-    latent = {"mla_decode": 2 * steps} if steps else {}
-    return {"ragged_prefill": 2 * prefills, "route_experts": prefills + steps, **latent}
+    return +Counter(ragged_prefill=2 * prefills, mla_decode=2 * steps, route_experts=prefills + steps)
 
 
 def assert_same_generation(stock, ours, inputs, **options):
@@ -59,7 +59,35 @@ def test_cached_decoding(pair, batch, calls, family, rows, cache):
 def test_a_prompt_in_chunks(pair, batch, calls, family):
     inputs = batch("xxxxxxxxxxxxx", "..xxxxxxxxxxx", ".......xxxxxx")
     assert_same_generation(*pair(family), inputs, prefill_chunk_size=5)
-    assert counts(calls) == expected_counts(family, prefills=3, steps=5)
+    prefills = 2 if family == "deepseek_v3" else 3  # the last chunk is short enough to decode
+    assert counts(calls) == expected_counts(family, prefills, steps=8 - prefills)
+
+
+@pytest.mark.filterwarnings("ignore:`past_key_values`")  # the one name that every tested release takes
+@pytest.mark.parametrize("cache", ["dynamic", "static"])
+def test_the_second_turn_of_a_padded_batch(pair, batch, calls, family, cache):
+    stock, ours = pair(family)
+    inputs = batch("xxxxxxxxx" + "xxxxxx", "...xxxxxx" + "...xxx", "xxxxxx..." + ".xxx.x")
+    tokens, mask = inputs["input_ids"], inputs["attention_mask"]
+    logits = []
+    for model in (stock, ours):
+        kind = transformers.DynamicCache if cache == "dynamic" else transformers.StaticCache
+        past = kind(config=model.config, **{"max_cache_len": 20} if cache == "static" else {})
+        model(tokens[:, :9], mask[:, :9], past_key_values=past)
+        calls.clear()
+        logits.append(model(tokens[:, 9:], mask, past_key_values=past).logits)
+    predicts_a_token = (mask | mask.roll(-1, 1))[:, 9:].bool()
+    assert_close(logits[1][predicts_a_token], logits[0][predicts_a_token])
+    windowed_layers = {"mistral": 2, "qwen2": 1, "gemma2": 1, "gemma3_text": 1}.get(family, 0)
+    assert len(calls["ragged_prefill"]) == 2 - windowed_layers
+
+
+@pytest.mark.parametrize(
+    "rows", [["xxxxxxxxx"], ["xxxxxxxxx", "...xxxxxx", "xx..xxxxx"]], ids=["one", "padded"]
+)
+def test_a_few_more_tokens_do_not_expand_the_latent_cache(pair, batch, calls, rows):
+    assert_same_generation(*pair("deepseek_v3"), batch(*(row * 2 for row in rows)), prefill_chunk_size=14)
+    assert [arguments[0].shape[1] for arguments in calls["mla_decode"][:3]] == [4, 4, 1]
 
 
 def test_beam_search(pair, batch):
@@ -80,6 +108,14 @@ def test_packing_keeps_the_padding_mask(pair, batch, family, bounds):
     logits = ours(**inputs, cu_seq_lens_q=torch.tensor(bounds, device=ours.device)).logits
     for tokens in (slice(2, 5), slice(5, 12)):
         assert_close(logits[:, tokens], stock(inputs["input_ids"][:, tokens]).logits)
+
+
+@pytest.mark.parametrize("family", ["llama", "mistral"])
+def test_packing_holds_with_padding_between_the_sequences(pair, batch, family):
+    stock, ours = pair(family)
+    inputs = batch("xxx..xxxxxxx.")
+    logits = ours(**inputs, cu_seq_lens_q=torch.tensor([0, 5, 13], device=ours.device)).logits
+    assert_close(logits[:, 5:12], stock(inputs["input_ids"][:, 5:12]).logits)
 
 
 @pytest.mark.parametrize("marked_by", ["position_ids", "cu_seq_lens"])

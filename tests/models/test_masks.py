@@ -46,7 +46,7 @@ def descriptions(draw):
         "local_size": size if kind in ("window", "packed window", "chunks") else None,
         "allow_is_causal_skip": False,
     }
-    return arguments, kind not in ("blocks", "all") and padding != "anywhere"
+    return arguments, kind not in ("blocks", "all") and (padding != "anywhere" or kind == "causal")
 
 
 @settings(max_examples=400)
@@ -59,12 +59,13 @@ def test_a_layout_equals_the_dense_mask(description, chunk):
     expected = masking.sdpa_mask(**arguments)
     if not isinstance(mask, Layout):
         assert not is_expressible
-        assert torch.equal(mask, expected)
+        assert torch.equal(mask, masking.eager_mask(**arguments))
         return
     needed = torch.ones(arguments["batch_size"], arguments["q_length"], dtype=torch.bool)
     if arguments["attention_mask"] is not None:
-        needed[:, :-1] = arguments["attention_mask"][:, -arguments["q_length"] : -1]
-    assert torch.equal(mask.to_dense(*needed.shape)[:, 0][needed], expected[:, 0][needed])
+        is_token = arguments["attention_mask"][:, -arguments["q_length"] :]
+        needed[:, :-1] = is_token[:, :-1] | is_token[:, 1:]
+    assert torch.equal(mask.to_dense()[:, 0][needed], expected[:, 0][needed])
 
 
 def test_a_padded_row_is_one_request_and_its_padding_another():
@@ -87,9 +88,7 @@ def test_a_long_packed_row_is_cut_without_building_its_mask(monkeypatch):
 def test_a_mask_function_from_elsewhere_is_examined_in_full():
     function = masking.and_masks(masking.causal_mask_function, lambda row, head, query, key: key != 1)
     arguments = {"batch_size": 1, "q_length": 5, "kv_length": 5, "mask_function": function}
-    assert torch.equal(
-        masks.make_mask(**arguments), masking.sdpa_mask(**arguments, allow_is_causal_skip=False)
-    )
+    assert torch.equal(masks.make_mask(**arguments), masking.eager_mask(**arguments))
 
 
 def test_a_layout_moves_to_another_device_whole():

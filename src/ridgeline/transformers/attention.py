@@ -6,16 +6,19 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
 from ..ops import mla_decode, ragged_prefill
 from ..ops.checks import FLOATS
 from ..ops.dispatch import BACKENDS
 from ..ops.prefill import HEAD_DIMS
-from .layout import Layout, whole_rows
+from .layout import Layout, additive, keep_apart, whole_rows
 from .overlay import Overlay
 
 NAME = "ridgeline"
+# Room for a run of guessed tokens. A GPU compiles `mla_decode` anew for each number of queries.
+MAX_LATENT_QUERIES = 32
 
 # Tensors that reach the attention function only because a model passes all its keywords down.
 BYSTANDERS = frozenset((
@@ -58,7 +61,7 @@ def attend(
         and device in BACKENDS
     )
     if is_latent:
-        if fits and isinstance(mask, Layout) and query.shape[2] == 1:
+        if fits and isinstance(mask, Layout) and _is_decoding(mask):
             return _attend_to_latents(module, query, key, value, mask), None
         key, value = module.expand_kv(key, value)
     (batch, heads, q_length, head_dim), value_dim = query.shape, value.shape[-1]
@@ -88,13 +91,13 @@ def attend(
 
     sdpa = partial(sdpa_attention_forward, module, query, key, value, dropout=dropout, scaling=scaling)
     suits_sdpa = softcap is None and s_aux is None and not wants_weights
-    if suits_sdpa and isinstance(mask, Layout) and mask.needs_no_mask(batch, q_length):
+    if suits_sdpa and isinstance(mask, Layout) and mask.needs_no_mask():
         return sdpa(None, is_causal=mask.causal)
-    dense = mask.to_dense(batch, q_length) if isinstance(mask, Layout) else mask
+    dense = mask.to_dense() if isinstance(mask, Layout) else mask
     if suits_sdpa:
         return sdpa(dense)
     if dense.dtype == torch.bool:
-        dense = torch.zeros_like(dense, dtype=query.dtype).masked_fill_(~dense, torch.finfo(query.dtype).min)
+        dense = additive(dense, query.dtype)
     arguments = {"dropout": dropout, "scaling": scaling, "softcap": softcap, "s_aux": s_aux}
     return _eager_attention(module)(module, query, key, value, dense, **arguments)
 
@@ -116,22 +119,23 @@ def _complete_mask(
         window = options.get("sliding_window") if causal else None
         window_left = None if window is None else window - 1
         mask = whole_rows(batch, q_length, kv_length, kv_length, window_left, bool(causal), device)
-    if not isinstance(mask, Layout):
-        return mask
-    if mask.kv_length != kv_length:
-        raise ValueError(
-            f"attention_mask: expected a mask for {kv_length} keys, got one for {mask.kv_length}"
-        )
-    if mask.ends.device != device:
-        mask = mask.to(device)
-    if (bounds := options.get("cu_seq_lens_q")) is not None:
-        if batch != 1 or q_length != kv_length:
+    if isinstance(mask, Layout):
+        if mask.kv_length != kv_length:
             raise ValueError(
-                f"cu_seq_lens_q: expected one row of packed sequences and no earlier keys, got {batch} rows "
-                f"of {q_length} queries and {kv_length} keys"
+                f"attention_mask: expected a mask for {kv_length} keys, got one for {mask.kv_length}"
             )
-        mask = mask.cut_at(bounds.to(mask.ends))
-    return mask
+        if mask.ends.device != device:
+            mask = mask.to(device)
+        if mask.batch != batch or mask.q_length != q_length or key.shape[0] != batch:
+            mask = mask.to_dense()  # the model counts on broadcasting
+    if (bounds := options.get("cu_seq_lens_q")) is None:
+        return mask
+    if batch != 1 or q_length != kv_length:
+        raise ValueError(
+            f"cu_seq_lens_q: expected one row of packed sequences and no earlier keys, got {batch} rows "
+            f"of {q_length} queries and {kv_length} keys"
+        )
+    return keep_apart(mask, bounds.to(device, torch.int32))
 
 
 def _as_token_pages(cache: Tensor) -> Tensor:
@@ -141,16 +145,28 @@ def _as_token_pages(cache: Tensor) -> Tensor:
     return cache.contiguous().as_strided((pages, 1, heads, width), (width, width, length * width, 1))
 
 
+def _is_decoding(mask: Layout) -> bool:
+    """Whether each row is one request with so few queries that expanding its keys would cost the most."""
+    if mask.ends.shape[0] != mask.batch:
+        return False
+    return mask.q_length == 1 or (
+        mask.causal
+        and mask.window_left is None
+        and statically_known_true(mask.q_length <= MAX_LATENT_QUERIES)  # a tracer's lengths stay free
+        and statically_known_true(4 * mask.q_length <= mask.kv_length)
+    )
+
+
 def _attend_to_latents(
     module: Any, query: Tensor, latents: Tensor, rotary_keys: Tensor, mask: Layout
 ) -> Tensor:
-    """Decodes with the up-projection applied to the one query and its result, rather than to every key."""
+    """Decodes with the up-projection applied to the queries and their results, rather than to every key."""
     weight = module.kv_b_proj.weight.unflatten(0, (query.shape[1], -1))
     key_weight, value_weight = weight.split((module.qk_nope_head_dim, module.v_head_dim), 1)
-    q_nope, q_pe = query[:, :, 0].split((module.qk_nope_head_dim, module.qk_rope_head_dim), -1)
+    q_nope, q_pe = query.transpose(1, 2).split((module.qk_nope_head_dim, module.qk_rope_head_dim), -1)
     block_table, kv_lens = mask.token_pages(mask.kv_length)  # so that a request can skip its padding
     out = mla_decode(
-        torch.bmm(q_nope.transpose(0, 1), key_weight).transpose(0, 1),
+        _per_head(q_nope, key_weight),
         q_pe,
         latents.reshape(-1, 1, latents.shape[-1]),
         rotary_keys.reshape(-1, 1, rotary_keys.shape[-1]),
@@ -158,7 +174,12 @@ def _attend_to_latents(
         kv_lens=kv_lens,
         sm_scale=module.scaling,
     )
-    return torch.bmm(out.transpose(0, 1), value_weight.mT).transpose(0, 1)[:, None]
+    return _per_head(out, value_weight.mT)
+
+
+def _per_head(x: Tensor, weight: Tensor) -> Tensor:
+    """`[B, n, H, K]` by `[H, K, N]`."""
+    return torch.bmm(x.flatten(0, 1).transpose(0, 1), weight).transpose(0, 1).unflatten(0, x.shape[:2])
 
 
 def _eager_attention(module: torch.nn.Module) -> Any:

@@ -15,8 +15,10 @@ class Layout(NamedTuple):
     ends: Tensor
     window_left: int | None
     causal: bool
+    batch: int
+    q_length: int
     kv_length: int
-    # For one query per row, whose keys have gaps: `[batch, kv_length]`, each row's visible keys first.
+    # Where keys have gaps: `[batch, kv_length]`, each row's visible keys first. `ends` counts these.
     slots: Tensor | None = None
 
     @property
@@ -29,48 +31,41 @@ class Layout(NamedTuple):
         return Layout(*fields)
 
     def token_pages(self, row_stride: int) -> tuple[Tensor, Tensor]:
-        """For one query per row: a table and lengths over pages of one token, `row_stride` of them a row."""
+        """A table and lengths over pages of one token, `row_stride` a row. A window needs lone queries."""
         if self.slots is not None:
-            return self.rows * row_stride + self.slots, self.ends
+            return self.rows * row_stride + self.slots[self.rows[:, 0]], self.ends
         window = self.kv_length if self.window_left is None else self.window_left + 1
         starts = self.starts.maximum(self.ends - window)
         slots = torch.arange(self.kv_length, device=starts.device)
         return self.rows * row_stride + starts[:, None] + slots, self.ends - starts
 
-    def cut_at(self, bounds: Tensor) -> "Layout":
-        """Also keeps apart the sequences that begin at `bounds`, in a single row with no earlier keys."""
-        bounds = torch.cat([self.qo_indptr[:1], bounds])
-        qo_indptr = torch.cat([self.qo_indptr, bounds]).sort().values  # a repeat makes an empty request
-        firsts = qo_indptr[:-1]
-        request = torch.searchsorted(self.qo_indptr[:-1], firsts, right=True) - 1
-        ends = (self.ends[request] - self.qo_indptr[request + 1] + qo_indptr[1:]).clamp(min=0)
-        starts = self.starts[request].maximum(bounds[torch.searchsorted(bounds, firsts, right=True) - 1])
-        rows = firsts.new_zeros(len(firsts), 1)
-        return self._replace(qo_indptr=qo_indptr, rows=rows, starts=starts.minimum(ends), ends=ends)
-
-    def needs_no_mask(self, batch: int, q_length: int) -> bool:
+    def needs_no_mask(self) -> bool:
         """Whether `causal` says it all, so that `sdpa` can use its fastest kernels."""
         return (
             self.slots is None
-            and len(self.starts) == batch
-            and (not self.causal or q_length == self.kv_length)
+            and len(self.starts) == self.batch
+            and (not self.causal or self.q_length == self.kv_length)
             and (self.window_left is None or self.window_left >= self.kv_length - 1)
         )
 
-    def to_dense(self, batch: int, q_length: int) -> Tensor:
+    def to_dense(self) -> Tensor:
         """Returns the boolean mask `[batch, 1, q_length, kv_length]`."""
-        if self.slots is not None:
-            listed = between(self.starts, self.ends, self.kv_length)
-            return listed.scatter(1, self.slots, listed)[:, None, None]
-        queries = torch.arange(batch * q_length, dtype=torch.int32, device=self.ends.device)
+        queries = torch.arange(self.batch * self.q_length, dtype=torch.int32, device=self.ends.device)
         request = torch.searchsorted(self.qo_indptr, queries, right=True) - 1
         start, end = self.starts[request], self.ends[request]
         position = end - (self.qo_indptr[request + 1] - queries)
         if self.window_left is not None:
             start = start.maximum(position - self.window_left)
-        return between(start, position + 1 if self.causal else end, self.kv_length).view(
-            batch, 1, q_length, -1
-        )
+        mask = between(start, position + 1 if self.causal else end, self.kv_length)
+        mask = mask.view(self.batch, 1, self.q_length, -1)
+        if self.slots is None:
+            return mask
+        return mask.scatter(-1, self.slots[:, None, None].expand_as(mask), mask)
+
+
+def additive(mask: Tensor, dtype: torch.dtype) -> Tensor:
+    """The one form of a dense mask that every attention reads rightly: eager code adds it to its scores."""
+    return torch.where(mask, mask.new_zeros((), dtype=dtype), torch.finfo(dtype).min)
 
 
 def between(starts: Tensor, ends: Tensor, length: int) -> Tensor:
@@ -91,17 +86,31 @@ def whole_rows(
     """One request per row, over its first `end` keys. Reads nothing on the host, so it can be traced."""
     counter = torch.arange(batch + 1, dtype=torch.int32, device=device)
     starts = counter.new_zeros(batch)
-    return Layout(
-        counter * q_length, counter[:-1, None], starts, starts + end, window_left, causal, kv_length
-    )
+    requests = counter * q_length, counter[:-1, None], starts, starts + end
+    return Layout(*requests, window_left, causal, batch, q_length, kv_length)
 
 
-def from_keys(is_visible: Tensor) -> Layout:
-    """One query per row, which sees any set of keys: `[batch, kv_length]`."""
-    batch, kv_length = is_visible.shape
-    counts = is_visible.sum(-1, dtype=torch.int32)
+def keep_apart(mask: Layout | Tensor, bounds: Tensor) -> Layout | Tensor:
+    """Also keeps apart the sequences that begin at `bounds`, in a single row with no earlier keys."""
+    if isinstance(mask, Layout) and mask.slots is None:
+        bounds = torch.cat([mask.qo_indptr[:1], bounds])
+        qo_indptr = torch.cat([mask.qo_indptr, bounds]).sort().values  # a repeat makes an empty request
+        firsts = qo_indptr[:-1]
+        request = torch.searchsorted(mask.qo_indptr[:-1], firsts, right=True) - 1
+        ends = (mask.ends[request] - mask.qo_indptr[request + 1] + qo_indptr[1:]).clamp(min=0)
+        starts = mask.starts[request].maximum(bounds[torch.searchsorted(bounds, firsts, right=True) - 1])
+        rows = firsts.new_zeros(len(firsts), 1)
+        return mask._replace(qo_indptr=qo_indptr, rows=rows, starts=starts.minimum(ends), ends=ends)
+    dense = mask.to_dense() if isinstance(mask, Layout) else mask
+    sequence = torch.searchsorted(bounds, torch.arange(dense.shape[-1], device=bounds.device), right=True)
+    hidden = False if dense.dtype == torch.bool else torch.finfo(dense.dtype).min
+    return dense.masked_fill(sequence[:, None] != sequence, hidden)
+
+
+def from_keys(is_visible: Tensor, counts: Tensor) -> Layout:
+    """Query (b, i) sees the first `counts[b, i]` of the keys that `is_visible [batch, kv_length]` marks."""
     slots = is_visible.byte().argsort(dim=-1, descending=True, stable=True)
-    return whole_rows(batch, 1, kv_length, counts, None, True, is_visible.device)._replace(slots=slots)
+    return from_spans(torch.zeros_like(counts), counts, None, is_visible.shape[-1])._replace(slots=slots)
 
 
 def from_spans(starts: Tensor, ends: Tensor, window_left: int | None, kv_length: int) -> Layout:
@@ -113,8 +122,8 @@ def from_spans(starts: Tensor, ends: Tensor, window_left: int | None, kv_length:
     blind = starts >= ends
     starts, ends = starts.masked_fill(blind, 0).int(), ends.masked_fill(blind, 0).int()
     if q_length == 1:
-        counter = torch.arange(batch + 1, dtype=torch.int32, device=starts.device)
-        return Layout(counter, counter[:-1, None], starts[:, 0], ends[:, 0], window_left, True, kv_length)
+        layout = whole_rows(batch, 1, kv_length, ends[:, 0], window_left, True, ends.device)
+        return layout._replace(starts=starts[:, 0])
 
     next_starts = (
         starts[:, :-1] if window_left is None else starts[:, :-1].maximum(ends[:, :-1] - window_left)
@@ -124,5 +133,6 @@ def from_spans(starts: Tensor, ends: Tensor, window_left: int | None, kv_length:
     begins[:, 1:] = ~torch.where(blind[:, 1:], blind[:, :-1], follows)
     firsts = begins.flatten().nonzero()[:, 0].int()
     qo_indptr = torch.nn.functional.pad(firsts, (0, 1), value=batch * q_length)
-    starts, ends = starts.flatten()[firsts], ends.flatten()[qo_indptr[1:] - 1]
-    return Layout(qo_indptr, firsts[:, None] // q_length, starts, ends, window_left, True, kv_length)
+    spans = starts.flatten()[firsts], ends.flatten()[qo_indptr[1:] - 1]
+    rows = firsts[:, None] // q_length
+    return Layout(qo_indptr, rows, *spans, window_left, True, batch, q_length, kv_length)

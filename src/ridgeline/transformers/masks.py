@@ -7,10 +7,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 from transformers.masking_utils import causal_mask_function, prepare_padding_mask, sdpa_mask
 from transformers.utils.import_utils import is_tracing
 
-from .layout import Layout, between, from_keys, from_spans, whole_rows
+from .layout import Layout, additive, between, from_keys, from_spans, whole_rows
 
 # Elements of a mask that are held at once while it is examined.
 CHUNK = 1 << 24
@@ -29,6 +30,7 @@ def make_mask(
     kv_offset: int = 0,
     mask_function: Callable[..., Any] = causal_mask_function,
     attention_mask: Tensor | Layout | None = None,
+    dtype: torch.dtype = torch.float32,
     device: torch.device | str = "cpu",
     **options: Any,
 ) -> Layout | Tensor | None:
@@ -63,12 +65,12 @@ def make_mask(
             starts = _bisect_starts(mask_function, earliest, ends, kv_offset, kv_length)
         else:
             starts = _find_starts(dense, q_offset, earliest, ends, kv_length)
-        spans = None if starts is None else (starts, ends)
-        if spans is not None and attention_mask is not None:
+        if starts is not None:
+            if attention_mask is None:
+                return from_spans(starts, ends, window_left, kv_length)
             padding: Any = prepare_padding_mask(attention_mask, kv_length, kv_offset)
-            spans = _without_padding(*spans, padding[:, kv_offset : kv_offset + kv_length])
-        if spans is not None:
-            return from_spans(*spans, window_left, kv_length)
+            if layout := _without_padding(starts, ends, padding[:, kv_offset:][:, :kv_length], window_left):
+                return layout
     mask = dense(
         q_length=q_length,
         q_offset=q_offset,
@@ -76,7 +78,9 @@ def make_mask(
         local_size=window,
         allow_is_bidirectional_skip=options.get("allow_is_bidirectional_skip", False),
     )
-    return from_keys(mask[:, 0, 0]) if mask is not None and q_length == 1 else mask
+    if mask is None:
+        return None
+    return from_keys(mask[:, 0, 0], mask[:, 0].sum(-1)) if q_length == 1 else additive(mask, dtype)
 
 
 def _is_sliding_window(options: dict[str, Any]) -> bool:
@@ -138,13 +142,17 @@ def _find_starts(
     return starts
 
 
-def _without_padding(starts: Tensor, ends: Tensor, is_token: Tensor) -> tuple[Tensor, Tensor] | None:
-    """Narrows the spans to each row's tokens, unless padding lies between two tokens."""
+def _without_padding(
+    starts: Tensor, ends: Tensor, is_token: Tensor, window_left: int | None
+) -> Layout | None:
+    """Narrows the spans to each row's tokens. Only spans from the first key on can skip gaps."""
+    kv_length = is_token.shape[-1]
+    ends = ends.clamp(max=kv_length)
+    # Padding needs a result only where it predicts a token: before one, and in the last column.
+    is_wanted = is_token.gather(1, ends - 1)
+    is_wanted = is_wanted | pad(is_wanted[:, 1:], (0, 1), value=True)
     start = is_token.byte().argmax(-1, keepdim=True)
     end = start + is_token.sum(-1, keepdim=True)
-    if not torch.equal(is_token, between(start[:, 0], end[:, 0], is_token.shape[-1])):
-        return None
-    # Padding on the right needs no result, except in the last column, from which `generate` continues.
-    narrowed = ends.masked_fill(ends > end, 0)
-    narrowed[:, -1:] = ends[:, -1:].minimum(end)
-    return starts.maximum(start), narrowed
+    if torch.equal(is_token, between(start[:, 0], end[:, 0], kv_length)):
+        return from_spans(starts.maximum(start), ends.minimum(end) * is_wanted, window_left, kv_length)
+    return None if starts.any() else from_keys(is_token, is_token.cumsum(-1).gather(1, ends - 1) * is_wanted)
