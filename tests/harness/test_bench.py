@@ -18,7 +18,7 @@ from typer.testing import CliRunner
 import ridgeline
 from ridgeline import suites
 from ridgeline.cli import app
-from ridgeline.harness import device
+from ridgeline.harness import device, records
 from ridgeline.harness.problem import Case, ExpectedRows, Suite, Unsupported
 from ridgeline.harness.results import Run, sol_score
 from ridgeline.harness.timer import CpuTimer
@@ -118,9 +118,38 @@ def test_a_failing_case_gets_no_time_and_stops_nothing(bench):
 
 
 def test_an_interrupted_run_keeps_its_finished_cases(bench):
-    assert bench("cut").exit_code != 0
+    result = bench("cut")
+    assert (result.exit_code, result.stderr.splitlines()[-1]) == (130, "Interrupted.")
+    assert "1 of 1 cases passed" in result.stdout
     run = Run.load(Path("run.json"))
     assert ([case.name for case in run.cases], run.complete) == (["small"], False)
+
+
+def test_an_older_run_stays_until_there_is_a_new_result(bench):
+    bench("good")
+    before = saved()
+    assert bench("cut", "--case", "interrupt").exit_code == 130
+    assert saved() == before
+
+
+def test_the_json_never_replaces_the_index(bench):
+    bench("good")
+    assert "is the index" in bench("good", "--json", "index.db").stderr
+    assert index("runs")
+
+
+def test_a_suite_that_cannot_be_recorded_stops_nothing(bench, monkeypatch):
+    monkeypatch.setattr(records, "save", partial(fail, OSError("disk full")))
+    result = bench("good", "bad")
+    assert (result.stderr.count("not recorded in the index: disk full"), saved()["complete"]) == (2, True)
+
+
+def test_a_saved_runs_text_stays_text(bench):
+    bench("good")
+    text = Path("run.json").read_text().replace("quick", "[/quick]").replace("good", "[/good]")
+    Path("run.json").write_text(text.replace("large", "\\u001b[2J"))
+    shown = bench("--load", "run.json").stdout
+    assert (shown.count("[/quick]"), "[/good]" in shown, "\x1b" in shown) == (2, True, False)
 
 
 @pytest.mark.parametrize(
@@ -200,6 +229,7 @@ def test_saving_replaces_neither_a_link_nor_a_pipe(bench):
         (["--load", "other.json"], "other.json is not a"),
         (["--load", "other.json", "--full"], "only with --plot"),
         (["--json", "other.json/run.json"], "other.json"),
+        (["--plot", "other.json/plots"], "other.json/plots: Not a directory"),
         (["--db", "other.json"], "--no-record"),
     ],
 )

@@ -8,7 +8,10 @@ from .eval import evaluate
 from .solution import solution
 from .tune import tune
 
-app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+# Without Rich's boxes, help and usage errors read the same in a log as in a terminal.
+app = typer.Typer(
+    no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None
+)
 
 
 @app.callback()

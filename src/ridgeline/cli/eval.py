@@ -5,11 +5,9 @@ from pathlib import Path
 from typing import Annotated, Any
 
 import typer
-from rich.console import Console
 
-from .options import Db, NoRecord
-
-INTERRUPTED = 130
+from .errors import in_one_line
+from .options import Db, Device, NoRecord
 
 
 def _file(help: str) -> Any:
@@ -36,7 +34,7 @@ def evaluate(
         Path | None,
         typer.Option(
             metavar="FILE",
-            help="A solution.json, or a .py with a run function. In a dataset, its name in each problem.",
+            help="A solution.json, or a .py with a run function. For a folder of problems, its name in each.",
         ),
     ] = None,
     definition: Annotated[Path | None, _file("Instead of DIR/definition.json.")] = None,
@@ -50,9 +48,7 @@ def evaluate(
     official: Annotated[
         bool, typer.Option("--official", help="Apply SOL-ExecBench's rule alone, to predict its verdict.")
     ] = False,
-    device: Annotated[
-        str | None, typer.Option(help="cpu, cuda or cuda:N (default: the GPU, if any).")
-    ] = None,
+    device: Device = None,
     timeout: Annotated[float, _amount("SECONDS", "For the solution on each workload.")] = 600,
     compile_timeout: Annotated[float, _amount("SECONDS", "For building C++ and CUDA sources.")] = 120,
     memory_limit: Annotated[
@@ -74,14 +70,12 @@ def evaluate(
     db: Db = None,
     no_record: NoRecord = False,
 ) -> None:
-    """Check and time a solution to a SOL-ExecBench problem. Exits with 1 unless every workload passes.
+    """Check and time a solution to a SOL-ExecBench problem.
 
-    Problems and solutions are code, and run with your rights: this is not a sandbox.
+    Exits with 1 unless every workload passes. Problems and solutions are code, and run with your rights:
+    this is not a sandbox.
     """
-    console = Console(stderr=True, highlight=False)
-    if not console.is_terminal:
-        console.width = 130  # a log has no edge to wrap at
-    try:
+    with in_one_line(exit_code=1):
         from ..harness.evaluation.spawner import Spawner
 
         if ray is None:
@@ -89,21 +83,15 @@ def evaluate(
         from ..harness import records
         from ..harness.evaluation.batch import Batch, Reporting, is_dataset
         from ..harness.evaluation.job import Options, Overrides
+        from ..harness.terminal import make_console
 
         given = Overrides(definition, workload, solution, config)
         if solution and not solution.is_file() and not (folder and is_dataset(folder, given)):
             raise typer.BadParameter(f"there is no file {solution}", param_hint="--solution")
         options = Options(device, official, timeout, compile_timeout, memory_limit, lock_clocks, keep_staging)
-        batch = Batch(folder, given, options, Reporting(console, output, json, verbose, not no_record, db))
+        reporting = Reporting(make_console(stderr=True), output, json, verbose, not no_record, db)
+        batch = Batch(folder, given, options, reporting)
         if not no_record:
-            records.check(db)
+            records.check(db, output)
         passed = batch.run(ray, restart)
-    except KeyboardInterrupt:
-        typer.echo("Interrupted.", err=True)
-        raise typer.Exit(INTERRUPTED) from None
-    except BrokenPipeError:
-        raise
-    except (OSError, ValueError) as error:
-        typer.echo(f"error: {error}", err=True)
-        raise typer.Exit(1) from None
     raise typer.Exit(0 if passed else 1)

@@ -15,3 +15,10 @@ Db = Annotated[
     ),
 ]
 NoRecord = Annotated[bool, typer.Option("--no-record", help="Keep this run out of the index.")]
+Device = Annotated[
+    str | None, typer.Option(metavar="NAME", help="cpu, cuda or cuda:N (default: the GPU, if any).")
+]
+Suites = Annotated[
+    list[str] | None,
+    typer.Argument(metavar="SUITE", help="prefill, mla, qkv, routing, fp8 (default: all)."),
+]

@@ -5,6 +5,8 @@ from typing import Annotated
 
 import typer
 
+from .errors import in_one_line
+
 
 def solution(
     suite: Annotated[str, typer.Argument(metavar="SUITE", help="prefill, mla, qkv, routing or fp8.")],
@@ -26,33 +28,29 @@ def solution(
         bool, typer.Option("--small", help="Give the problem shapes that a CPU can check in seconds.")
     ] = False,
 ) -> None:
-    """Write one of our kernels as a SOL-ExecBench solution that needs only PyTorch and Triton."""
-    from ..suites.official import export
+    """Write one of our kernels as a SOL-ExecBench solution.
 
-    if suite not in export.PROBLEMS:
-        raise _error(f"no suite {suite!r}; choose from {', '.join(export.PROBLEMS)}")
-    if small and problem is None:
-        raise _error("--small needs --problem DIR")
-    target = output or (problem and problem / "solution.json")
-    if not target:
-        typer.echo(export.solution(suite), nl=False)
-        return
-    files = {target: export.solution(suite)}
-    if problem:
-        files |= {problem / name: text for name, text in export.problem(suite, small).items()}
-    try:
+    It needs only PyTorch and Triton.
+    """
+    with in_one_line():
+        from ..suites.official import export
+
+        if suite not in export.PROBLEMS:
+            raise ValueError(f"no suite {suite!r}; choose from {', '.join(export.PROBLEMS)}")
+        if small and problem is None:
+            raise ValueError("--small needs --problem DIR")
+        target = output or (problem and problem / "solution.json")
+        if not target:
+            typer.echo(export.solution(suite), nl=False)
+            return
+        files = {target: export.solution(suite)}
+        if problem:
+            files |= {problem / name: text for name, text in export.problem(suite, small).items()}
         # Only the file that was named may replace someone else's.
         for path in files:
             if path != output and path.exists() and b"ridgeline" not in path.read_bytes()[:400].lower():
-                raise _error(f"{path} exists and is not Ridgeline's; choose another --problem folder")
+                raise ValueError(f"{path} exists and is not Ridgeline's; choose another --problem folder")
         for path, text in files.items():
             path.parent.mkdir(parents=True, exist_ok=True)
             path.write_text(text, encoding="utf-8")
-    except OSError as error:
-        raise _error(str(error)) from None
     typer.echo(f"Wrote {', '.join(map(str, files))}", err=True)
-
-
-def _error(message: str) -> typer.Exit:
-    typer.echo(f"error: {message}", err=True)
-    return typer.Exit(2)

@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from fnmatch import fnmatchcase
 from typing import Any, Protocol
 
 import torch
@@ -113,3 +114,10 @@ class Suite:
     @property
     def default(self) -> Sequence[Case]:
         return [self.full[index] for index in self.spread]
+
+
+Plan = dict[str, Sequence[Case]]  # the cases to run, by suite
+
+
+def matches(name: str, globs: Iterable[str]) -> bool:
+    return any(fnmatchcase(name, glob) for glob in globs)

@@ -42,8 +42,8 @@ class Evaluated:
     limit_us: float | None = None
 
 
-def check(db: Path | None) -> None:
-    """Fail before measuring, not after, if the run couldn't be recorded."""
+def check(db: Path | None, output: Path | None) -> None:
+    """Fail before measuring if the run couldn't be recorded, or if writing `output` would ruin the index."""
     try:
         from ..index import ingest, measured, store  # noqa: F401
 
@@ -53,6 +53,8 @@ def check(db: Path | None) -> None:
         raise ValueError(f"recording needs {error.name}; pip install it, or pass --no-record") from None
     except (OSError, ValueError) as error:
         raise ValueError(f"{error}; choose another index with --db, or pass --no-record") from None
+    if output and output.exists() and output.samefile(store.location(db)):
+        raise ValueError(f"{output} is the index; choose another file for the output")
 
 
 def machine(device: "torch.device") -> Json:

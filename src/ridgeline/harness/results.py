@@ -1,6 +1,7 @@
 """What a benchmark run records, the figures derived from it, and its JSON file. Times are microseconds."""
 
 import json
+from collections.abc import Iterable
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from statistics import fmean, geometric_mean, median
@@ -117,16 +118,17 @@ def summarize(cases: list[CaseResult]) -> Summary:
     return Summary(
         cases=len(cases),
         passed=len(passed),
-        latency_us=_geomean([case.ours.median_us for case in passed]),
-        ratio=_geomean([case.ratio for case in passed]),
-        share_of_limit=_geomean([case.share_of_limit for case in passed]),
+        latency_us=geomean(case.ours.median_us for case in passed),
+        ratio=geomean(case.ratio for case in passed),
+        share_of_limit=geomean(case.share_of_limit for case in passed),
         score=fmean(scores) if scores else None,
         peer_ratios={name: (geometric_mean(ratios), len(ratios)) for name, ratios in by_peer.items()},
     )
 
 
-def _geomean(values: list[float | None]) -> float | None:
-    known = [value for value in values if value is not None]
+def geomean(values: Iterable[float | None]) -> float | None:
+    """Of those that are known."""
+    known = [value for value in values if value]
     return geometric_mean(known) if known else None
 
 

@@ -1,17 +1,12 @@
 """The five benchmark problems: their cases, inputs, right answers, peers, and FLOP and byte counts."""
 
-from collections.abc import Sequence
-from fnmatch import fnmatchcase
-
 import torch
 
 from ..harness.device import lacks_fp8
-from ..harness.problem import Case, Suite
+from ..harness.problem import Plan, Suite, matches
 from . import fp8, mla, prefill, qkv, routing
 
 SUITES: dict[str, Suite] = {module.SUITE.name: module.SUITE for module in (prefill, mla, qkv, routing, fp8)}
-
-Plan = dict[str, Sequence[Case]]
 
 
 def select_cases(names: list[str], full: bool, wide: bool, globs: list[str], device: torch.device) -> Plan:
@@ -23,7 +18,7 @@ def select_cases(names: list[str], full: bool, wide: bool, globs: list[str], dev
         suite = SUITES[name]
         official = suite.full if full or (globs and not wide) else () if wide else suite.default
         cases = [*official, *(suite.wide if wide else ())]
-        if cases := [case for case in cases if any(fnmatchcase(case.name, glob) for glob in globs or ["*"])]:
+        if cases := [case for case in cases if matches(case.name, globs or ["*"])]:
             plan[name] = cases
     if not plan:
         raise ValueError(f"no case matches {', '.join(map(repr, globs))}")

@@ -5,17 +5,15 @@ from collections.abc import Generator, Iterator, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, TextIO
+from typing import TextIO
 
 from rich.console import Console
-from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedColumn
 
+from ..terminal import progress_bar, say
 from . import cluster, session, tables, traces
 from .job import Job, Options, Overrides
+from .journal import Journal
 from .messages import Outcome
-
-if TYPE_CHECKING:
-    from .journal import Journal
 
 
 @dataclass(frozen=True)
@@ -47,9 +45,9 @@ class Batch:
         with ExitStack() as stack:
             sinks = self._open_sinks(stack)
             self._resume(sinks, restart)
-            progress = stack.enter_context(_progress_bar(self._console))
+            progress = stack.enter_context(progress_bar(self._console))
             total, done = sum(len(job.workloads) for job in self._jobs.values()), self._count()
-            bar = progress.add_task("", total=total, completed=done)
+            bar = progress.add_task("workloads", total=total, completed=done)
             progress.refresh()
             try:
                 for job, outcome in stack.enter_context(closing(self._evaluate(ray_address))):
@@ -67,8 +65,6 @@ class Batch:
         )
 
     def _read_dataset(self, folder: Path, given: Overrides, options: Options) -> None:
-        from .journal import Journal
-
         if given.workload:
             raise ValueError(f"{folder} has no definition.json; pass --definition FILE with --workload")
         problems = sorted(path.parent for path in folder.rglob("definition.json"))
@@ -79,12 +75,12 @@ class Batch:
             try:
                 self._jobs[str(problem.relative_to(folder))] = Job.read(problem, own, options, self._warn)
             except ValueError as error:
-                self._console.print(tables.plain(f"error: {error}", "red"), soft_wrap=True)
+                say(self._console, f"error: {error}", "red")
                 self._unread += 1
         self._journal = Journal(folder.resolve(), given, options)
 
     def _warn(self, message: str) -> None:
-        self._console.print(tables.plain(f"warning: {message}", "yellow"), soft_wrap=True)
+        say(self._console, f"warning: {message}", "yellow")
 
     def _open_sinks(self, stack: ExitStack) -> list[TextIO]:
         sinks = [sys.stdout] if self._reporting.json else []
@@ -134,7 +130,7 @@ class Batch:
         name = self._names[id(job)]
         done = sum(len(self._outcomes[other]) == len(found.workloads) for other, found in self._jobs.items())
         line = tables.progress_line(name, job, self._outcomes[name])
-        self._console.print(tables.plain(f"[{done}/{len(self._jobs)}] ") + line, soft_wrap=True)
+        say(self._console, f"[{done}/{len(self._jobs)}] {line}")
         if self._reporting.verbose:
             tables.print_problem(self._console, job, self._outcomes[name], verbose=True)
         self._record(job, self._outcomes[name])
@@ -142,7 +138,7 @@ class Batch:
     def _report(self, is_complete: bool) -> None:
         results = [(name, job, self._outcomes[name]) for name, job in self._jobs.items()]
         for staging in dict.fromkeys(o.staging for _, _, outcomes in results for o in outcomes if o.staging):
-            self._console.print(tables.plain(f"Kept the staging folder {staging}"), soft_wrap=True)
+            say(self._console, f"Kept the staging folder {staging}")
         if self._journal is None:
             ((_, job, outcomes),) = results
             if not self._reporting.json or self._reporting.verbose:
@@ -177,16 +173,3 @@ def _evaluate_here(pending: Sequence[tuple[Job, list[int]]]) -> Iterator[tuple[J
     for job, indices in pending:
         with closing(session.evaluate(job, indices)) as outcomes:
             yield from ((job, outcome) for outcome in outcomes)
-
-
-def _progress_bar(console: Console) -> Progress:
-    # No refresh thread: it would compete with the code being timed.
-    columns = (BarColumn(), MofNCompleteColumn(), "workloads", TimeElapsedColumn())
-    return Progress(
-        *columns,
-        console=console,
-        auto_refresh=False,
-        transient=True,
-        redirect_stdout=False,
-        disable=not console.is_terminal,
-    )

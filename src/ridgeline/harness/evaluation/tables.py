@@ -1,34 +1,28 @@
-"""Prints outcomes. Whatever a file or a solution wrote stays plain text."""
+"""Prints outcomes as tables."""
 
 from collections import Counter
 from collections.abc import Iterable, Sequence
-from statistics import geometric_mean, median
+from statistics import median
 
-from rich import box
 from rich.console import Console
-from rich.table import Table
 from rich.text import Text
 
-from ..report import format_ratio, format_share, format_time
+from ..results import geomean
+from ..terminal import format_ratio, format_share, format_time, make_table, plain, say
 from . import traces
 from .job import Job
 from .messages import Outcome
-
-
-def plain(text: str, style: str = "") -> Text:
-    """Without control characters, which could rewrite the terminal."""
-    return Text("".join(c if c.isprintable() or c == "\n" else " " for c in text), style)
 
 
 def print_problem(console: Console, job: Job, outcomes: Sequence[Outcome], verbose: bool) -> None:
     if not outcomes:
         return
     rule = "SOL-ExecBench's rule alone" if job.options.official else "strict rule"
-    console.print(plain(f"{job.solution.name} on {job.definition.name} ({rule})", "bold"))
-    console.print(plain(f"Hardware: {traces.hardware(outcomes[0])}"), soft_wrap=True)
+    say(console, f"{job.solution.name} on {job.definition.name} ({rule})", "bold")
+    say(console, f"Hardware: {traces.hardware(outcomes[0])}")
     if outcomes[0].machine.warning and any(outcome.is_timed for outcome in outcomes):
-        console.print(plain(f"Warning: {outcomes[0].machine.warning}", "yellow"), soft_wrap=True)
-    table = _table("workload", "verdict", "abs error", "latency", "speed-up", "of limit")
+        say(console, f"Warning: {outcomes[0].machine.warning}", "yellow")
+    table = make_table("workload", "verdict", "abs error", "latency", "speed-up", "of limit", labels=(0, 1))
     for outcome in outcomes:
         error = f"{outcome.errors.max_absolute_error:.2g}" if outcome.errors else "-"
         if outcome.errors and (outcome.errors.has_nan or outcome.errors.has_inf):
@@ -49,7 +43,7 @@ def print_problem(console: Console, job: Job, outcomes: Sequence[Outcome], verbo
             notes.setdefault((log, failed), []).append(_label(job, outcome))
     for (log, failed), labels in notes.items():
         subject = labels[0] if len(labels) == 1 else f"{len(labels)} workloads"
-        console.print(plain(f"{subject}: {log}", "red" if failed else "yellow"), soft_wrap=True)
+        say(console, f"{subject}: {log}", "red" if failed else "yellow")
     more = any("\n" in outcome.log for outcome in outcomes if outcome.status != "PASSED") and not verbose
     console.print(
         f"{_passed(outcomes)} of {len(job.workloads)} workloads passed." + " -v shows the logs." * more
@@ -57,7 +51,7 @@ def print_problem(console: Console, job: Job, outcomes: Sequence[Outcome], verbo
 
 
 def print_summary(console: Console, results: Sequence[tuple[str, Job, list[Outcome]]], unread: int) -> None:
-    table = _table("problem", "verdict", "passed", "latency", "speed-up", "of limit")
+    table = make_table("problem", "verdict", "passed", "latency", "speed-up", "of limit", labels=(0, 1))
     solved = 0
     for name, job, outcomes in results:
         failures = Counter(outcome.status for outcome in outcomes if outcome.status != "PASSED")
@@ -71,22 +65,15 @@ def print_summary(console: Console, results: Sequence[tuple[str, Job, list[Outco
     passed = sum(_passed(outcomes) for _, _, outcomes in results)
     workloads = sum(len(job.workloads) for _, job, _ in results)
     total = f"{solved} of {len(results) + unread} problems passed ({passed} of {workloads} workloads)"
-    console.print(total + (f"; {unread} could not be read." if unread else "."), soft_wrap=True)
+    say(console, total + (f"; {unread} could not be read." if unread else "."))
 
 
-def progress_line(name: str, job: Job, outcomes: Sequence[Outcome]) -> Text:
+def progress_line(name: str, job: Job, outcomes: Sequence[Outcome]) -> str:
     line = f"{name}: {_passed(outcomes)} of {len(job.workloads)} passed"
     for outcome in outcomes:
         if outcome.status != "PASSED":
-            return plain(f"{line}; {outcome.status}: {outcome.log.partition(chr(10))[0]}")
-    return plain(line + "; a time is under the hardware's limit" * any(o.under_limit for o in outcomes))
-
-
-def _table(*headers: str) -> Table:
-    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
-    for index, header in enumerate(headers):
-        table.add_column(header, justify="left" if index < 2 else "right", no_wrap=index > 0, overflow="fold")
-    return table
+            return f"{line}; {outcome.status}: {outcome.log.partition(chr(10))[0]}"
+    return line + "; a time is under the hardware's limit" * any(o.under_limit for o in outcomes)
 
 
 def _figures(outcomes: Sequence[Outcome]) -> list[str]:
@@ -95,15 +82,10 @@ def _figures(outcomes: Sequence[Outcome]) -> list[str]:
     if not timed and any(outcome.interpreted and outcome.status == "PASSED" for outcome in outcomes):
         return ["interpreted", "-", "-"]
     return [
-        format_time(_mean(median(outcome.samples_us) for outcome in timed)),
-        format_ratio(_mean(map(traces.speedup, timed))),
-        format_share(_mean(o.limit_us and o.limit_us / median(o.samples_us) for o in timed)),
+        format_time(geomean(median(outcome.samples_us) for outcome in timed)),
+        format_ratio(geomean(map(traces.speedup, timed))),
+        format_share(geomean(o.limit_us and o.limit_us / median(o.samples_us) for o in timed)),
     ]
-
-
-def _mean(values: Iterable[float | None]) -> float | None:
-    known = [value for value in values if value]
-    return geometric_mean(known) if known else None
 
 
 def _label(job: Job, outcome: Outcome) -> str:
