@@ -119,6 +119,17 @@ def test_a_plan_made_for_aliased_tensors_serves_separate_ones(name, launches):
         call.check(call.mapped(torch.empty_like))
 
 
+def test_a_repeat_notices_another_alignment(launches):
+    call = Call("mla", launches)
+    repeat = call.function(*call.leaves)
+    shifted = call.mapped(lambda tensor: list(variations(tensor))[1])
+    expected = [launch.variant for launch in call.check(shifted)]
+    launches.clear()
+    repeat(*(leaf for leaf in shifted if leaf is None or torch.is_tensor(leaf)))
+    assert [launch.variant for launch in launches] == expected
+    assert expected != [launch.variant for launch in call.run(call.leaves)]
+
+
 def test_other_sizes_and_options(launches):
     for tokens, scale in ((7, 1.0), (9, 1.0), (9, -2.0), (7, 1.0)):
         with mock.patch.dict(

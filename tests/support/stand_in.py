@@ -103,6 +103,7 @@ def compiling_for(gpu):
 
     def run_and_record(*args, **kwargs):
         launched.append(Kernel(run(*args, **kwargs), configs[-1]))
+        return launched[-1].compiled
 
     with (
         _standing_in(gpu),

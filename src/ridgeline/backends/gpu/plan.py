@@ -5,7 +5,9 @@ no plan depends on anything that could differ when it is used again.
 """
 
 import functools
-from collections.abc import Callable, Iterator, Sequence
+import inspect
+import math
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -15,52 +17,64 @@ from torch import Tensor
 from . import device, tables
 from .operand import ALIGNMENT, Operand
 
-MOST_PLANS = 4096
+MOST_LAYOUTS = 1024
 WORKSPACE_ALIGNMENT = 256
 
 
-def planned(build: Callable[..., None]) -> Callable[..., None]:
-    """Turns `build(plan, ...)`, which takes an `Operand` for each tensor, into a function on the tensors."""
+def planned(build: Callable[..., None]) -> Callable[..., Callable[..., None]]:
+    """Turns `build(plan, ...)`, which takes an `Operand` for each tensor, into a function on the tensors.
 
-    def call(*arguments: Any) -> None:
+    That returns `repeat(*tensors)`, for calls with the same shapes, strides, dtypes, device and options.
+    """
+    signature = inspect.signature(build)
+
+    def call(*arguments: Any, **named: Any) -> Callable[..., None]:
+        if named:
+            arguments = signature.bind(None, *arguments, **named).args[1:]
         tensors: list[Tensor] = []
-        addresses: list[Any] = []
-        key = _describe(arguments, tensors, addresses)
-        revision = tables.revision()
-        make = _make_plan.__wrapped__ if revision is None else _make_plan
-        make(build, device.describe(tensors[0].device), revision, key).run(tensors, addresses)
+        repeat = _prepare(build, _describe(arguments, tensors))
+        repeat(*tensors)
+        return repeat
 
     return call
 
 
-def _describe(arguments: Sequence[Any], tensors: list[Tensor], addresses: list[int]) -> tuple[Any, ...]:
-    key = []
+def _describe(arguments: Sequence[Any], tensors: list[Tensor]) -> tuple[Any, ...]:
+    layout = []
     for item in arguments:
         if isinstance(item, Tensor):
             tensors.append(item)
-            addresses.append(address := item.data_ptr())
-            item = (Operand, item.get_device(), item.shape, item.stride(), item.dtype, address % ALIGNMENT)
+            item = (Operand, item.get_device(), item.shape, item.stride(), item.dtype)
         elif type(item) is tuple or type(item) is list:
-            item = _describe(item, tensors, addresses)
-        key.append(item)
-    return tuple(key)
+            item = _describe(item, tensors)
+        layout.append(item)
+    return tuple(layout)
 
 
-@functools.lru_cache(maxsize=MOST_PLANS)
-def _make_plan(build: Callable[..., None], gpu: device.Gpu, revision: int | None, key: Any) -> "Plan":
+@functools.lru_cache(maxsize=MOST_LAYOUTS)
+def _prepare(build: Callable[..., None], layout: tuple[Any, ...]) -> Callable[..., None]:
+    plans: dict[Any, Plan] = {}
+
+    def repeat(*given: Tensor | None) -> None:
+        tensors = [tensor for tensor in given if tensor is not None]
+        addresses = list(map(Tensor.data_ptr, tensors))
+        misalignments = tuple(a % ALIGNMENT for a in addresses) if math.gcd(*addresses) % ALIGNMENT else ()
+        gpu, revision = device.describe(tensors[0].device), tables.revision()
+        plan = plans.get((gpu, revision, misalignments))
+        if plan is None:
+            plan = _make_plan(build, layout, gpu, misalignments)
+            if revision is not None:
+                plans[gpu, revision, misalignments] = plan
+        plan.run(tensors, addresses)
+
+    return repeat
+
+
+def _make_plan(
+    build: Callable[..., None], layout: tuple[Any, ...], gpu: device.Gpu, misalignments: tuple[int, ...]
+) -> "Plan":
     devices: list[int] = []
-
-    def revive(items: tuple[Any, ...]) -> Iterator[Any]:
-        for item in items:
-            if type(item) is not tuple:
-                yield item
-            elif item and item[0] is Operand:
-                yield Operand(len(devices), *item[2:])
-                devices.append(item[1])
-            else:
-                yield tuple(revive(item))
-
-    arguments = tuple(revive(key))
+    arguments = _as_operands(layout, misalignments, devices)
     if len(set(devices)) > 1:
         # Triton checks this for tensors, but not for the bare addresses that it gets here.
         names = sorted({"cpu" if index < 0 else f"cuda:{index}" for index in devices})
@@ -68,6 +82,17 @@ def _make_plan(build: Callable[..., None], gpu: device.Gpu, revision: int | None
     plan = Plan(gpu, devices[0], len(devices))
     build(plan, *arguments)
     return plan
+
+
+def _as_operands(item: Any, misalignments: tuple[int, ...], devices: list[int]) -> Any:
+    if type(item) is not tuple:
+        return item
+    if not item or item[0] is not Operand:
+        return tuple([_as_operands(inner, misalignments, devices) for inner in item])
+    _, index, shape, strides, dtype = item
+    slot = len(devices)
+    devices.append(index)
+    return Operand(slot, shape, strides, dtype, misalignments[slot] if misalignments else 0)
 
 
 class Plan:
