@@ -145,6 +145,12 @@ def test_the_table_shows_a_solutions_text_as_text(tmp_path):
     assert "ValueError: [/red] [2J" in done.stderr
 
 
+def test_a_log_shows_only_the_solutions_own_frames(tmp_path):
+    result = kit.evaluate(kit.write(tmp_path, "def run(:"))
+    result.assert_failed("COMPILE_ERROR", "def run(:")
+    assert "importlib" not in result.log
+
+
 def test_runs_are_recorded_unless_told_otherwise(tmp_path):
     folder = kit.write(tmp_path)
     kit.command("eval", folder, "--no-record")

@@ -117,6 +117,14 @@ def test_without_ray_it_says_what_to_install(tmp_path, monkeypatch):
     assert (result.code, "pip install ray" in result.messages) == (1, True)
 
 
+@pytest.mark.parametrize("address", ["local", "auto"])
+def test_it_never_starts_a_ray_cluster(tmp_path, monkeypatch, address):
+    monkeypatch.setitem(sys.modules, "ray", None)
+    monkeypatch.setenv("RAY_ADDRESS", "local")
+    result = kit.evaluate(kit.write(tmp_path), "--ray", address)
+    assert (result.code, "joins a running cluster" in result.messages) == (1, True)
+
+
 @pytest.fixture
 def ray_environment():
     """Keeps Ray on loopback and silent."""

@@ -144,6 +144,33 @@ def test_traces_never_replace_a_source_beside_the_solution(tmp_path):
     assert "one of the inputs" in result.messages
 
 
+def test_a_safetensors_file_is_one_of_the_problems_files(tmp_path):
+    source = {"type": "safetensors", "path": "x.safetensors", "tensor_key": "x"}
+    blob = write(tmp_path, workloads=[kit.workload(inputs={"x": source})]) / "x.safetensors"
+    blob.write_bytes(b"old")
+    digest = read(tmp_path).digest
+    blob.write_bytes(b"newer")
+    assert read(tmp_path).digest != digest
+    assert "one of the inputs" in kit.evaluate(tmp_path, "-o", blob).messages
+    assert blob.read_bytes() == b"newer"
+
+
+def test_an_indented_workload_is_told_to_take_one_line(tmp_path):
+    (write(tmp_path) / "workload.jsonl").write_text(json.dumps(kit.workload(), indent=2))
+    with pytest.raises(ValueError, match="jsonl:1: expected a whole workload on each line"):
+        read(tmp_path)
+
+
+def test_a_plain_solution_brings_the_packages_that_it_imports(tmp_path):
+    files = {"ops/__init__.py": "", "ops/a.py": "from .b import run", "ops/b.py": "from leaf import run"}
+    for name, content in (files | {"leaf.py": kit.HONEST, "unused/__init__.py": ""}).items():
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).write_text(content)
+    sources = read(kit.write(tmp_path, "from ops.a import run")).solution.sources
+    assert {source.path for source in sources} == {"solution.py", "leaf.py", *files}
+    kit.evaluate(tmp_path).assert_passed()
+
+
 def test_unknown_keys_warn_once_and_are_left_out(tmp_path):
     tolerance = {"required_match_ratio": 0.5}
     warnings = []

@@ -1,5 +1,8 @@
 """SOL-ExecBench's rules for inputs."""
 
+import random
+from pathlib import Path
+
 import pytest
 import torch
 from safetensors.torch import save_file
@@ -9,11 +12,17 @@ from ridgeline.harness.evaluation import inputs
 from ridgeline.harness.evaluation.formats import Definition, Workload
 
 
-def draw(name, shape=("64", "64"), dtype="float32", description=None, op_type=None):
+def source(name, shape=("64", "64"), dtype="float32", description=None, op_type=None, **workload):
     spec = kit.tensor(*shape, dtype=dtype, description=description)
     definition = Definition(**kit.definition(f"def run({name}): pass", inputs={name: spec}, op_type=op_type))
+    return inputs.Inputs(
+        definition, Workload(**kit.workload(**workload)), torch.device("cpu"), [Path()], None
+    )
+
+
+def draw(name, **options):
     torch.manual_seed(0)
-    return inputs.Inputs(definition, Workload(**kit.workload()), torch.device("cpu"), [], None).draw()[0]
+    return source(name, **options).draw()[0]
 
 
 def spans(low, high):
@@ -70,10 +79,38 @@ def is_binary(x):
             lambda x: x.shape == (64, 32) and has_deviation(1)(inputs.unpack_fp4(x)),
         ),
         ("x", {"shape": ("5000000",), "dtype": "bfloat16"}, has_deviation(1)),
+        ("weight", {"shape": ("50000", "100")}, has_deviation(1 / 10)),
     ],
 )
 def test_rule(name, options, holds):
     assert holds(draw(name, **options))
+
+
+def test_a_large_input_is_new_in_every_draw():
+    large = source("x", shape=("5000000",))
+    first = large.draw()[0].clone()
+    assert (large.draw()[0] == first).float().mean() < 0.01
+
+
+def test_a_damaged_safetensors_file_is_read_or_refused_by_name(tmp_path):
+    path = tmp_path / "x.safetensors"
+    stored = {"x": {"type": "safetensors", "path": str(path), "tensor_key": "x"}}
+    values = torch.arange(8.0).view(2, 4)
+    save_file({"x": values, "y": torch.ones(3)}, path)
+    clean, generator, refusals = path.read_bytes(), random.Random(0), []
+    for _ in range(300):
+        start = generator.randrange(len(clean) - 44)  # in the header, since any bytes are valid values
+        piece = generator.choice([b"", b"0", b"9", b'"', b"I", b"\xff", b"\0"])
+        path.write_bytes(clean[:start] + piece + clean[start + 1 :])
+        try:
+            assert torch.equal(draw("x", shape=("2", "4"), inputs=stored), values)
+        except ValueError as error:
+            refusals.append(str(error))
+    assert len(refusals) > 200
+    assert all(text.startswith(str(path)) for text in refusals)
+    path.write_text("version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 100\n")
+    with pytest.raises(ValueError, match="git lfs pull"):
+        draw("x", inputs=stored)
 
 
 def test_plain_float64_is_an_error():

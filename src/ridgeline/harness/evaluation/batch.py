@@ -85,9 +85,8 @@ class Batch:
     def _open_sinks(self, stack: ExitStack) -> list[TextIO]:
         sinks = [sys.stdout] if self._reporting.json else []
         if output := self._reporting.output:
-            if output.exists() and any(
-                output.samefile(p) for job in self._jobs.values() for p in job.sources
-            ):
+            inputs = (path for job in self._jobs.values() for path in job.sources + job.tensors)
+            if output.exists() and any(map(output.samefile, inputs)):
                 raise ValueError(f"{output} is one of the inputs; choose another --output")
             output.parent.mkdir(parents=True, exist_ok=True)
             # An unwritable path fails now, but an older run's traces stay until there are new ones.

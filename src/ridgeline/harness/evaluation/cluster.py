@@ -55,6 +55,11 @@ def _evaluate(job: Job, indices: list[int]) -> list[Outcome]:
 
 
 def _connect(address: str) -> Any:
+    # Ray would start a cluster of its own, and a new one asks the clouds' metadata servers where it is.
+    if "local" in (address, address == "auto" and os.environ.get("RAY_ADDRESS")):
+        raise ValueError(
+            "--ray joins a running cluster: start one with `ray start --head`, and pass its address"
+        )
     os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
     try:
         import ray

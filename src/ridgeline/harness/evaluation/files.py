@@ -2,6 +2,7 @@
 
 import difflib
 import json
+import os
 import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -32,6 +33,8 @@ def read_workloads(path: Path, definition: Definition, warn: Warn) -> list[Workl
     workloads = []
     warned: set[formats.Path] = set()
     for number, line in enumerate(_read(path).split("\n"), 1):
+        if line.strip() in ("{", "["):
+            raise ValueError(f"{path}:{number}: expected a whole workload on each line, got indented JSON")
         if line.strip():
             document = _Document(path, line, number, warned)
             workload = document.parse(Workload, warn)
@@ -78,14 +81,17 @@ def read_solution(path: Path, definition: Definition, warn: Warn) -> Solution:
 
 
 def _plain_solution(path: Path, definition: Definition) -> Solution:
-    """A Python file with a `run` function, and the files beside it that it imports."""
+    """A Python file with a `run` function, and the modules and packages beside it that it imports."""
     contents = {path.name: _read(path)}
     imported = list(formats.imported_modules(contents[path.name]))
     for module in imported:
-        beside = path.with_name(f"{module}.py")
-        if beside.name not in contents and beside.is_file():
-            contents[beside.name] = _read(beside)
-            imported += formats.imported_modules(contents[beside.name])
+        package = path.with_name(module)
+        is_package = (package / "__init__.py").is_file()
+        for file in sorted(package.rglob("*.py")) if is_package else [path.with_name(f"{module}.py")]:
+            name = file.relative_to(path.parent).as_posix()
+            if name not in contents and file.is_file():
+                contents[name] = _read(file)
+                imported += sorted(set(formats.imported_modules(contents[name])) - set(imported))
     with _Document(path, "").locating():
         spec = Spec(
             languages=["triton" if "triton" in imported else "pytorch"],
@@ -95,6 +101,15 @@ def _plain_solution(path: Path, definition: Definition) -> Solution:
         )
         sources = [Source(path=name, content=content) for name, content in contents.items()]
         return Solution(name=path.stem, definition=definition.name, author="", spec=spec, sources=sources)
+
+
+def find_tensors(source: formats.SafetensorsInput, folders: list[Path]) -> Path | None:
+    """A relative path may start with folders that the root already ends with."""
+    path = Path(source.path)
+    roots = [*folders, *map(Path, filter(None, [os.environ.get("FLASHINFER_TRACE_DIR")]))]
+    starts = range(1 if path.is_absolute() else len(path.parts))
+    candidates = (root.joinpath(*path.parts[start:]) for root in roots for start in starts)
+    return next(filter(os.path.isfile, candidates), None)
 
 
 def _read(path: Path) -> str:

@@ -1,7 +1,6 @@
 """Draws a workload's inputs by SOL-ExecBench's rules."""
 
 import math
-import os
 import random
 import re
 from collections.abc import Callable
@@ -14,12 +13,15 @@ import torch
 from torch import Tensor
 
 from ..device import dtype_name
+from .files import find_tensors
 from .formats import CustomInput, Definition, SafetensorsInput, ScalarInput, TensorSpec, Workload
 
 FP4 = torch.float4_e2m1fn_x2
 FP4_VALUES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
 # A CPU takes seconds to draw a large tensor, so one of over four periods repeats. The period is prime.
 PERIOD = 1_048_573
+
+GIT_LFS = b"version https://git-lfs"
 
 UNIFORM_RANGES = {"A": (-1, -0.001), "A_log": (-5, -1), "g": (-5, 0), "A_cumsum": (-0.1, 0)}
 BINARY_MASKS = ("x_mask", "text_mask", "aspect_ratio_mask", "drop_mask", "attention_mask")
@@ -58,8 +60,13 @@ class Inputs:
             for name, source in sources.items()
             if isinstance(source, SafetensorsInput)
         }
+        self._draws = {
+            name: _Draw(name, spec.sizes(self._axes), torch_dtype(spec.dtype), device)
+            for name, spec in definition.inputs.items()
+        }
 
     def draw(self) -> list[Any]:
+        """It may overwrite the tensors that it returned last time."""
         custom = self._custom(dict(self._axes), self._device) if self._custom else {}
         return [self._draw(name, spec, custom) for name, spec in self._definition.inputs.items()]
 
@@ -80,19 +87,25 @@ class Inputs:
                 raise TypeError(
                     f"custom input {name!r}: expected a tensor or a number, got {type(value).__name__}"
                 )
-        draw = _Draw(name, spec.sizes(self._axes), torch_dtype(spec.dtype), self._device)
+        draw = self._draws[name]
         if spec.shape is None:
             return draw.plain().item()
         drawn = draw.by_name((spec.description or "").lower())
         return drawn.softmax(-1) if name == "probs" and self._definition.op_type == "sampling" else drawn
 
     def _load(self, name: str, source: SafetensorsInput, folders: list[Path]) -> Tensor:
-        path = _find(Path(source.path), folders)
+        if not (path := find_tensors(source, folders)):
+            where = ", ".join(map(str, folders))
+            raise FileNotFoundError(f"no {source.path} under {where} or $FLASHINFER_TRACE_DIR")
         try:
             with safetensors.safe_open(path, "pt") as file:
                 tensor = file.get_tensor(source.tensor_key)
         except safetensors.SafetensorError as error:
-            raise ValueError(f"{path}: {error}") from None
+            with path.open("rb") as start:
+                is_pointer = start.read(len(GIT_LFS)) == GIT_LFS
+            raise ValueError(
+                f"{path}: {'a Git LFS pointer; run git lfs pull' if is_pointer else error}"
+            ) from None
         spec = self._definition.inputs[name]
         expected = (dtype_name(torch_dtype(spec.dtype)), spec.sizes(self._axes))
         if (dtype_name(tensor.dtype), list(tensor.shape)) != expected:
@@ -103,26 +116,23 @@ class Inputs:
         return tensor.to(self._device)
 
 
-def _find(path: Path, folders: list[Path]) -> Path:
-    """A relative path may start with folders that the root already ends with."""
-    roots = [*folders, *map(Path, filter(None, [os.environ.get("FLASHINFER_TRACE_DIR")]))]
-    starts = range(1 if path.is_absolute() else len(path.parts))
-    for candidate in (root.joinpath(*path.parts[start:]) for root in roots for start in starts):
-        if candidate.is_file():
-            return candidate
-    raise FileNotFoundError(f"no {path} under {', '.join(map(str, folders))} or $FLASHINFER_TRACE_DIR")
-
-
 class _Draw:
     def __init__(self, name: str, shape: list[int], dtype: torch.dtype, device: torch.device) -> None:
         self.name, self.shape, self.dtype, self.device = name, shape, dtype, device
         self.like: dict[str, Any] = {"dtype": dtype, "device": device}
+        self._periods: Tensor | None = None
 
-    def normal(self, dtype: torch.dtype = torch.float32) -> Tensor:
+    def normal(self, dtype: torch.dtype = torch.float32, divisor: float = 1) -> Tensor:
         count = math.prod(self.shape)
         if self.device.type == "cuda" or count <= 4 * PERIOD:
-            return torch.randn(self.shape, dtype=dtype, device=self.device)
-        return torch.randn(PERIOD).to(dtype).repeat(-(-count // PERIOD))[:count].view(self.shape)
+            values = torch.randn(self.shape, dtype=dtype, device=self.device)
+            return values if divisor == 1 else values.div_(divisor)
+        periods = self._periods
+        if periods is None:
+            periods = torch.empty(-(-count // PERIOD), PERIOD, dtype=dtype)
+        if dtype == self.dtype:  # not a temporary. Faulting new pages in costs more than filling them
+            self._periods = periods
+        return periods.copy_(torch.randn(PERIOD).to(dtype).div_(divisor)).view(-1)[:count].view(self.shape)
 
     def plain(self) -> Tensor:
         if self.dtype == torch.float64:
@@ -165,7 +175,7 @@ class _Draw:
         if name in SOFTMAX_NAMES or ("softmax" in description and "output" in description):
             return self.normal().softmax(-1).to(self.dtype)
         if len(shape) > 1 and re.search(r"(^weight|_weights?|_projs?|_weight_matrix)\d*$", name):
-            return self.normal(self.dtype).div_(math.sqrt(shape[-1]))
+            return self.normal(self.dtype, math.sqrt(shape[-1]))
         return self.plain()
 
 

@@ -7,7 +7,7 @@ from functools import cached_property
 from pathlib import Path
 
 from . import files
-from .formats import Config, Definition, Solution, Workload
+from .formats import Config, Definition, SafetensorsInput, Solution, Workload
 
 SOLUTION_FILES = ("solution.json", "solution.py")
 
@@ -42,6 +42,7 @@ class Job:
     options: Options
     folders: list[Path]  # where safetensors files may be
     sources: list[Path] = field(default_factory=list)  # the files that the user wrote
+    tensors: list[Path] = field(default_factory=list)  # the safetensors files that this machine has
 
     @classmethod
     def read(cls, folder: Path | None, given: Overrides, options: Options, warn: files.Warn) -> "Job":
@@ -67,11 +68,15 @@ class Job:
         paths += filter(os.path.isfile, (paths[2].parent / source.path for source in solution.sources))
         config.lock_clocks |= options.lock_clocks
         folders = list(dict.fromkeys(path.resolve() for path in (paths[1].parent, folder or paths[0].parent)))
-        return cls(definition, workloads, solution, config, options, folders, paths)
+        given_inputs = (source for workload in workloads for source in workload.inputs.values())
+        stored = {source.path: source for source in given_inputs if isinstance(source, SafetensorsInput)}
+        tensors = [path for source in stored.values() if (path := files.find_tensors(source, folders))]
+        return cls(definition, workloads, solution, config, options, folders, paths, tensors)
 
     @cached_property
     def digest(self) -> str:
         """Changes when any of the files does."""
         parts = [self.definition, self.solution, self.config, *self.workloads]
-        text = "\n".join([*map(str, self.folders), *(part.model_dump_json() for part in parts)])
+        stamps = [(path, path.stat().st_size, path.stat().st_mtime_ns) for path in self.tensors]
+        text = "\n".join([*map(str, [*self.folders, *stamps]), *(part.model_dump_json() for part in parts)])
         return hashlib.sha256(text.encode(errors="replace")).hexdigest()

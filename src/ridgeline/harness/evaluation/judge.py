@@ -203,13 +203,13 @@ class Judge:
         """Each nudge is followed by its opposite, so that one of the two breaks a near tie the other way."""
         nudgeable = [index for index in self._slots if _is_rounded(self._inputs[index])]
         for _ in range(NUDGE_PAIRS):
-            seed = secrets.randbits(63)
+            generator = torch.Generator(self._device).manual_seed(secrets.randbits(63))
+            signs = {index: _signs(self._inputs[index], generator) for index in nudgeable}
             for size in (NUDGE, -NUDGE):
-                generator = torch.Generator(self._device).manual_seed(seed)
                 inputs = self._own_inputs()
                 for index in nudgeable:
-                    signs = torch.empty_like(inputs[index]).bernoulli_(generator=generator).mul_(2).sub_(1)
-                    inputs[index] = torch.addcmul(inputs[index], inputs[index], signs, value=size)
+                    x = inputs[index]
+                    inputs[index] = torch.addcmul(x, x, signs[index].to(x.dtype), value=size)
                 try:
                     outputs = self._run(inputs)
                 except Exception:  # it may insist on a property of its inputs
@@ -235,6 +235,12 @@ class Judge:
     def _synchronize(self) -> None:
         if self._device.type == "cuda":
             torch.cuda.synchronize()
+
+
+def _signs(like: Tensor, generator: torch.Generator) -> Tensor:
+    """±1 in int8, eight from each random number: a CPU draws slowly, on one core."""
+    words = like.new_empty(-(-like.numel() // 8), dtype=torch.int64).random_(generator=generator)
+    return words.view(torch.int8)[: like.numel()].bitwise_and_(2).sub_(1).view(like.shape)
 
 
 def _is_rounded(tensor: Tensor) -> bool:

@@ -157,8 +157,8 @@ def describe(error: BaseException) -> str:
     else:
         cause = one_line(error)
     report = traceback.TracebackException.from_exception(error)
-    report.stack[:] = [
-        frame for frame in report.stack if Path(frame.filename).parent != Path(__file__).parent
-    ]
-    details = "".join(report.format())[-MAX_LOG_CHARACTERS:] if report.stack or "\n" in message else ""
+    ours = (str(Path(__file__).parent), str(Path(importlib.__file__).parent), "<frozen importlib")
+    report.stack[:] = [frame for frame in report.stack if not frame.filename.startswith(ours)]
+    has_more = report.stack or "\n" in message or isinstance(error, SyntaxError)
+    details = "".join(report.format())[-MAX_LOG_CHARACTERS:] if has_more else ""
     return f"{cause}\n{details}".strip().encode(errors="replace").decode()
