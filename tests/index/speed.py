@@ -30,7 +30,7 @@ def milliseconds(call, rounds=5):
 
 
 def command(*arguments):
-    subprocess.run([*INDEX, *map(str, arguments)], check=True, capture_output=True)
+    subprocess.run([*INDEX, *map(str, arguments)], check=True, stdout=subprocess.DEVNULL)
 
 
 def fill(db):
@@ -82,7 +82,8 @@ def main(db):
         finally:
             server.terminate()
     pair = first["digest"][7:19], second["digest"][7:19]
-    for arguments in (["--help"], ["runs"], ["runs", "gpu:B200"], ["show", pair[0]], ["compare", *pair]):
+    queries = ["--help"], ["runs"], ["runs", "gpu:B200"], ["show", pair[0]], ["compare", *pair]
+    for arguments in (*queries, ["runs", "--json"], ["runs", "--limit", str(RUNS)], ["export", "-o", "-"]):
         call = partial(command, *arguments, *["--db", db] * (arguments != ["--help"]))
         print(f"{milliseconds(call, 3):8.0f} ms  {' '.join(arguments)}")
 

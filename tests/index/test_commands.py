@@ -137,6 +137,15 @@ def test_an_export_goes_through_a_pipe_and_appends_to_a_file(index, other, runs)
     assert log.read_text() == "earlier\n" + other("export", "-o", "-").stdout
 
 
+def test_a_failed_export_names_its_file_and_keeps_the_last_one(index, runs, monkeypatch):
+    def full(descriptor):
+        raise OSError(28, "No space left")
+
+    monkeypatch.setattr("os.fsync", full)
+    assert f"{(backup := index.file('last'))}: No space left" in index.error("export", "-o", backup)
+    assert (backup.read_text(), list(backup.parent.glob(".export*"))) == ("last", [])
+
+
 def test_a_private_backup_stays_private(index, runs):
     (backup := index.file("")).chmod(0o600)
     index("export", "-o", backup)

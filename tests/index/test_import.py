@@ -94,6 +94,12 @@ def test_a_page_may_be_indented_with_no_break_spaces(index, submission):
     assert list(index.runs()) == [digest(triple)]
 
 
+def test_a_page_may_start_with_a_link_but_not_hold_another(index, submission):
+    text = page(submission["runs"][0])
+    assert "several pages" in index.refuses(text + text)
+    assert index.add(f"[Skip to content](#main)\n{text}")["added"]["runs"] == 1
+
+
 def test_a_page_that_was_edited_or_lacks_its_manifest_is_refused(index, submission):
     text = page(submission["runs"][0])
     assert "digest mismatch" in index.refuses(text.replace('"median": 8000', '"median": 800'))

@@ -5,7 +5,7 @@ import random
 import pytest
 
 from index.made_up import Submission, lines, page, protocol, sha
-from ridgeline.index import corrections, groups, ingest, readers, store
+from ridgeline.index import corrections, groups, ingest, lookup, readers, store
 from ridgeline.index.ranking import Entry, tie_sets
 
 NATIVE = {"sourceNative": {"source": "board", "metrics": {"sol_score": 1}}}
@@ -20,7 +20,7 @@ def ranks(index, submission, digests):
 
 def history(index, digest, **paging):
     with store.reading(index.db) as db:
-        events = groups.history(db, store.find_run(db, digest)["grp"], **paging)["events"]
+        events = groups.history(db, lookup.find_run(db, digest)["grp"], **paging)["events"]
     return [
         (event["cause"], event["run"]["digest"], event["previous"], event["improvement"]) for event in events
     ]

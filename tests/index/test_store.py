@@ -49,6 +49,11 @@ def test_a_file_that_is_not_ours_to_use_is_left_alone(index, kind):
     assert index.db.read_bytes() == before
 
 
+def test_an_sqlite_that_lacks_a_part_is_named(index):
+    with pytest.raises(store.Unavailable, match=r"the index needs 3\.25"), store.reading(index.db) as db:
+        db.execute("CREATE VIRTUAL TABLE words USING absent")
+
+
 def test_a_folder_is_not_an_index(index):
     index.db.mkdir()
     assert "is a folder" in index.error("runs")

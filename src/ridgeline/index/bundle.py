@@ -8,8 +8,8 @@ from typing import Any, Literal
 from . import manifests
 from .digests import API_VERSION, Json, digest, manifest_digest, timestamp
 from .documents import located
+from .lookup import Stored
 from .manifests import AXES, DURATION, INTERVAL, STATUS
-from .store import Stored
 from .validation import Shape, array, mapping, text
 
 _SERVING = {

@@ -5,7 +5,8 @@ from fractions import Fraction
 
 from . import details, display, views
 from .digests import Json
-from .store import Db, find_run, related
+from .lookup import find_run, related
+from .store import Db
 
 MAX_RUNS = 8
 

@@ -10,9 +10,10 @@ from .bundle import Correction, Note
 from .digests import Json, row_id, timestamp
 from .documents import located
 from .ingest import add_correction, add_note
+from .lookup import find_run
 from .manifests import DURATION, URL
 from .ranking import rerank
-from .store import Db, NotFound, find_run
+from .store import Db, NotFound
 from .validation import Shape
 
 AttestationKind = Literal["reproduced", "could_not_reproduce", "environment_note", "regression_observed"]

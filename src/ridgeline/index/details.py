@@ -6,7 +6,8 @@ from . import display, views
 from .digests import Json, timestamp
 from .groups import ranked_count
 from .listing import artifact_refs, axes_label
-from .store import Db, find_run, load, load_body, related
+from .lookup import find_run, load, load_body, related
+from .store import Db
 
 MAX_NOTES = 200  # the newest; an export has them all
 

@@ -15,8 +15,9 @@ import zstandard
 from . import documents
 from .digests import Json, dumps, row_id
 from .exports import EXPORT_VERSION, NOTE_TABLES
+from .lookup import check_content, check_result, intact, load
 from .ranking import POLICY
-from .store import Db, check_content, check_result, check_structure, intact, load
+from .store import Db, check_structure
 
 Rows = Iterator[tuple[str, Json]]
 
@@ -29,10 +30,17 @@ class Written(NamedTuple):
 def export(db: Db, path: Path) -> Written:
     """Compressed if the name ends in `.zst`. The file appears whole or not at all."""
     compress = path.suffix == ".zst"
-    if path.exists() and not path.is_file():  # a pipe or a device
-        with path.open("wb") as stream:
-            return write(db, stream, compress=compress)
-    path = path.resolve()
+    try:
+        if path.exists() and not path.is_file():  # a pipe or a device
+            with path.open("wb") as stream:
+                return write(db, stream, compress=compress)
+        return _replace(db, path.resolve(), compress)
+    except OSError as error:
+        error.filename = str(path)  # not the temporary file's
+        raise
+
+
+def _replace(db: Db, path: Path, compress: bool) -> Written:
     path.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=path.parent, prefix=".export-") as folder:
         partial_file = Path(folder, path.name)

@@ -4,8 +4,9 @@ import sqlite3
 
 from . import views
 from .headroom import headroom
+from .lookup import related
 from .ranking import POLICY
-from .store import Db, NotFound, related
+from .store import Db, NotFound
 
 
 def _first(db: Db, name: str) -> sqlite3.Row:

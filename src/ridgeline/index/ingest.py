@@ -8,7 +8,8 @@ from . import listing, ranking
 from .bundle import Arrival, Bundle, Correction, Note
 from .digests import Json, dumps, group_id, primary, row_id
 from .documents import located
-from .store import Db, Stored, load
+from .lookup import Stored, load
+from .store import Db
 
 _NOUNS = {
     "BenchmarkRun": "runs",

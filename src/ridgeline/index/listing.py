@@ -7,8 +7,9 @@ from typing import NamedTuple
 
 from . import terms
 from .digests import Json, comparison_key, dumps, primary
+from .lookup import Stored, load, load_body
 from .ranking import evidence_level
-from .store import Db, Stored, load, load_body
+from .store import Db
 
 
 class Part(NamedTuple):

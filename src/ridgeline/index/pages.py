@@ -32,6 +32,8 @@ def read_page(bundle: Bundle, content: str) -> None:
         raise ValueError('the page lacks its manifest; open "Show manifest" before saving it')
     with located("the page's manifest is not valid JSON"):
         triple, end = json_value(content, start)
+    if _HEADING.search(content, end):
+        raise ValueError("it holds several pages; give each as a file of its own")
     if bundle.skip_serving(triple):
         return
 

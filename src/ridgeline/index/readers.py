@@ -47,7 +47,7 @@ def _read(bundle: Bundle, content: str) -> None:
                 raise ValueError(
                     f"line {error.lineno}, column {error.colno}: not valid JSON: {error.msg}"
                 ) from None
-    elif is_page(content):
+    if is_page(content):
         return read_page(bundle, content)
     values = yaml_values(content)
     if not values:

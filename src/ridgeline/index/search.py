@@ -6,7 +6,8 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from . import details, terms, views
-from .store import Db, related
+from .lookup import related
+from .store import Db
 
 MAX_QUERY_CHARS = 500
 MAX_TERMS = 24

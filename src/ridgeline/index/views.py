@@ -8,7 +8,8 @@ from datetime import UTC, datetime, timedelta
 from typing_extensions import TypedDict
 
 from .digests import Json, dumps, timestamp
-from .store import Db, intact
+from .lookup import intact
+from .store import Db
 
 STALE_AFTER = timedelta(days=180)
 PAGE_SIZE = 50

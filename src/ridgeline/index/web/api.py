@@ -4,7 +4,7 @@ from typing import Annotated
 
 from fastapi import APIRouter, Body, Query, Request
 
-from .. import compare, corrections, details, groups, search, store, views
+from .. import compare, corrections, details, groups, lookup, search, store, views
 from ..digests import Json
 
 router = APIRouter(prefix="/api")
@@ -66,7 +66,7 @@ def compare_runs(request: Request, run: Annotated[list[str], Query()]) -> views.
 def artifact(request: Request, digest: str) -> Json:
     """A run's samples, case by case."""
     with store.reading(request.app.state.db) as db:
-        if body := store.load_body(db, "artifacts", digest):
+        if body := lookup.load_body(db, "artifacts", digest):
             return body
     raise store.NotFound(f"no artifact {digest!r:.80} in the index")
 

@@ -10,7 +10,7 @@ from fastapi import APIRouter, Form, Query, Request, Response
 from fastapi.responses import HTMLResponse, RedirectResponse
 from jinja2 import Environment, PackageLoader
 
-from .. import compare, corrections, details, display, groups, listing, search, store, terms
+from .. import compare, corrections, details, display, groups, listing, lookup, search, store, terms
 from . import charts
 from .api import PageNumber, site
 
@@ -76,7 +76,7 @@ def search_page(
     with store.reading(request.app.state.db) as db:
         if re.fullmatch(r"(sha256:)?[0-9a-f-]{8,}…?", q.strip()):
             with suppress(ValueError):
-                return RedirectResponse(f"/runs/{store.find_run(db, q)['digest']}", 303)
+                return RedirectResponse(f"/runs/{lookup.find_run(db, q)['digest']}", 303)
         context: dict[str, Any] = {"q": q, "order": order, "empty": not search.count(db)}
         try:
             return render(request, "search.html", matches=search.search(db, q, order, page), **context)
@@ -128,7 +128,7 @@ def _submit(request: Request, run: str, note_type: str, typed: dict[str, str]) -
             corrections.write_note(
                 db, run, note_type, {key: item for key, item in fields.items() if item != ""}
             )
-            digest = store.find_run(db, run)["digest"]
+            digest = lookup.find_run(db, run)["digest"]
     except ValueError as error:
         return _run_page(request, run, 400, refused={"form": note_type, "error": str(error), "typed": typed})
     return RedirectResponse(f"/runs/{digest}#{note_type}s", 303)
