@@ -190,6 +190,17 @@ def test_a_saved_run_loads_as_windows_saves_it(bench):
         assert bench("--load", "run.json").stdout == first.stdout
 
 
+def test_a_saved_run_prints_in_an_ascii_locale(bench):
+    bench("good")
+    assert "geometric mean" in CliRunner(charset="ascii").invoke(app, ["bench", "--load", "run.json"]).stdout
+
+
+def test_a_saved_limit_must_be_a_number(bench):
+    bench("good")
+    Path("run.json").write_text(json.dumps(saved() | {"limits": {"bytes_per_s": float("nan")}}))
+    assert "limits: needs finite rates" in bench("--load", "run.json").stderr
+
+
 def test_a_damaged_run_loads_or_gets_one_line(bench):
     bench("good", "bad")
     text, rng, refused = Path("run.json").read_text(), random.Random(0), 0

@@ -9,16 +9,14 @@ from contextlib import suppress
 from dataclasses import fields, is_dataclass
 from importlib import metadata
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from ..index import measured, sol
 from ..index.bundle import Bundle
 from ..index.digests import Json, digest
 from . import records
+from .device import dtype_name
+from .problem import Case, Suite
 from .results import CaseResult, Run, Timing, summarize
-
-if TYPE_CHECKING:
-    from .problem import Case, Suite
 
 # `name[axes]:dtype`; with no dtype, the case's.
 _PROJECTION = (
@@ -61,9 +59,7 @@ _CORRECTNESS = {
 _PACKAGE = Path(__file__).parents[1]
 
 
-def record(
-    run: Run, suite: "Suite", cases: Sequence["Case"], machine: Json, db: Path | None
-) -> dict[str, str]:
+def record(run: Run, suite: Suite, cases: Sequence[Case], machine: Json, db: Path | None) -> dict[str, str]:
     """Record as many of `cases` as the run has finished. Returns each contender's digest, ours first."""
     results = run.by_suite().get(suite.name, [])
     cases = cases[: len(results)]
@@ -75,11 +71,8 @@ def record(
     labels = {"selection": selection.get(tuple(map(id, cases)), "custom")}
     about = sol.metadata(f"ridgeline {suite.name}", description=suite.note, labels=labels)
     outcomes = _outcomes(cases, results)
-    shared = {
-        "workloadDigest": measured.add_suite(bundle, about, operation, outcomes, _CORRECTNESS),
-        "protocolDigest": records.add_protocol(bundle, "bench", machine, run.environment["timer"]),
-        "environmentDigest": measured.add_environment(bundle, machine),
-    }
+    workload = measured.add_suite(bundle, about, operation, outcomes, _CORRECTNESS)
+    shared = records.add_group(bundle, "bench", workload, machine, run.environment["timer"])
     baselines = [_fastest(result.peers.values()) for result in results]
     labels = {"baseline": "fastest peer"}
     if warning := run.environment.get("warning"):
@@ -96,10 +89,8 @@ def record(
         if name != "ridgeline" and all(timing.status == "unsupported" for timing in timings):
             continue
         for outcome, timing in zip(outcomes, timings, strict=True):
-            outcome.status, outcome.samples_ns = (
-                _STATUSES[timing.status],
-                records.nanoseconds(timing.samples_us),
-            )
+            outcome.status = _STATUSES[timing.status]
+            outcome.samples_ns = records.nanoseconds(timing.samples_us)
         spec = shared | {
             "implementationDigest": _add_implementation(bundle, name, operation, cases, machine),
             "correctness": {"comparator": _CORRECTNESS["comparator"]},
@@ -126,7 +117,7 @@ def _add_operation(bundle: Bundle, suite: str) -> str:
     return sol.add_operation(bundle, definition, expression=f"ridgeline.reference.{function}")
 
 
-def _outcomes(cases: Sequence["Case"], results: Sequence[CaseResult]) -> list[measured.CaseOutcome]:
+def _outcomes(cases: Sequence[Case], results: Sequence[CaseResult]) -> list[measured.CaseOutcome]:
     outcomes, seen = [], Counter[str]()
     for case, result in zip(cases, results, strict=True):
         values: Json = (
@@ -148,7 +139,7 @@ def _outcomes(cases: Sequence["Case"], results: Sequence[CaseResult]) -> list[me
 
 
 def _add_implementation(
-    bundle: Bundle, name: str, operation: str, cases: Sequence["Case"], machine: Json
+    bundle: Bundle, name: str, operation: str, cases: Sequence[Case], machine: Json
 ) -> str:
     ours = name == "ridgeline"
     project = "ridgeline" if ours else "flashinfer-python" if name.startswith("flashinfer") else "torch"
@@ -156,22 +147,12 @@ def _add_implementation(
     version = "unreleased"
     with suppress(metadata.PackageNotFoundError):
         version = metadata.version(project)
-    on_cpu = machine["hardware"]["formFactor"] == "cpu"
-    spec = {
-        "projectRevision": {"version": f"{version} ({content[7:15]})" if ours else version},
-        "operation": {"specDigest": operation},
-        "callable": {
-            "language": ("numba" if on_cpu else "triton") if ours else "python",
-            "symbol": name,
-            "interface": "pytorch",
-        },
-        "support": {
-            "hardwareArchitectures": [sol.token(machine["hardware"]["architecture"])],
-            "dtypes": [sol.dtype(str(case.dtype).removeprefix("torch.")) for case in cases],
-        },
-        "source": {"contentDigest": content},
-        "licensing": {"declared": "Apache-2.0"} if ours else {},
-    }
+    dtypes = (dtype_name(case.dtype) for case in cases)
+    spec = records.implementation(operation, machine, dtypes, content, version + f" ({content[7:15]})" * ours)
+    language = "python" if not ours else "numba" if records.is_cpu(machine) else "triton"
+    spec["callable"] = {"language": language, "symbol": name, "interface": "pytorch"}
+    if ours:
+        spec["licensing"] = {"declared": "Apache-2.0"}
     title = {"ridgeline": "Ridgeline", "torch": "PyTorch", "flashinfer-python": "FlashInfer"}[project]
     slug = bundle.new("SoftwareProject", sol.metadata(title), {"name": title, "kind": "library"})
     return bundle.new("ImplementationRevision", sol.metadata(name), spec, project=slug)

@@ -61,17 +61,17 @@ def hardware_name(device: torch.device) -> str:
     if device.type == "cuda":
         gpu = torch.cuda.get_device_properties(device)
         return f"{gpu.name} (sm_{gpu.major}{gpu.minor}, {gpu.multi_processor_count} SMs)"
-    return f"{_cpu_name()} ({torch.backends.cpu.get_cpu_capability()}, {torch.get_num_threads()} threads)"
+    return f"{cpu_name()} ({torch.backends.cpu.get_cpu_capability()}, {torch.get_num_threads()} threads)"
 
 
-def library_versions(device: torch.device) -> dict[str, str]:
+def library_versions(device: torch.device, *only: str) -> dict[str, str]:
     versions = {"python": platform.python_version(), "torch": str(torch.__version__)}
     if device.type == "cuda":
         versions |= {"cuda": str(torch.version.cuda), "cudnn": str(torch.backends.cudnn.version())}
     for package in PACKAGES:
         with suppress(metadata.PackageNotFoundError):
             versions[package] = metadata.version(package)
-    return versions
+    return {name: version for name, version in versions.items() if name in only or not only}
 
 
 def load_warning() -> dict[str, str]:
@@ -81,7 +81,7 @@ def load_warning() -> dict[str, str]:
     return {"warning": f"the load average is {load:.1f}; if other work is running, these times will mislead"}
 
 
-def _cpu_name() -> str:
+def cpu_name() -> str:
     with suppress(OSError):
         for line in Path("/proc/cpuinfo").read_text().splitlines():
             if line.startswith("model name"):

@@ -7,10 +7,8 @@ Records hold no logs, failure messages, paths or environment variables: those ca
 import json
 import math
 import platform
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from importlib import metadata
 from pathlib import Path
 from statistics import fmean, geometric_mean, median
 from typing import TYPE_CHECKING, Any
@@ -61,9 +59,8 @@ def machine(device: "torch.device") -> Json:
     """Everything about this machine that makes its times a group of their own, and nothing that names it."""
     import torch
 
-    from .device import hardware_name
+    from .device import cpu_name, library_versions
 
-    versions = {"torch": str(torch.__version__)}
     if device.type == "cuda":
         gpu = torch.cuda.get_device_properties(device)
         hardware: Json = {
@@ -71,17 +68,14 @@ def machine(device: "torch.device") -> Json:
             "architecture": f"sm_{gpu.major}{gpu.minor}",
             "formFactor": f"{gpu.multi_processor_count} SMs",  # tells a partition from the whole GPU
         }
-        versions["cuda"] = str(torch.version.cuda)
     else:
         hardware = {
-            "product": hardware_name(device).rpartition(" (")[0],
+            "product": cpu_name(),
             "architecture": f"{platform.machine()} {torch.backends.cpu.get_cpu_capability()}",
             "formFactor": "cpu",
             "count": torch.get_num_threads(),
         }
-    compiler = "triton" if device.type == "cuda" else "numba"
-    with suppress(metadata.PackageNotFoundError):
-        versions[compiler] = metadata.version(compiler)
+    versions = library_versions(device, "torch", "cuda", "triton" if device.type == "cuda" else "numba")
     return {"hardware": hardware, "system": platform.system(), "versions": versions}
 
 
@@ -107,21 +101,51 @@ def figures(cases: Sequence["CaseOutcome"], baselines_us: Sequence[Sequence[floa
     }
 
 
-def add_protocol(bundle: "Bundle", command: str, machine: Json, notes: str, **measurement: Any) -> str:
+def is_cpu(machine: Json) -> bool:
+    return bool(machine["hardware"]["formFactor"] == "cpu")
+
+
+def add_group(
+    bundle: "Bundle", command: str, suite: str, machine: Json, notes: str, **measurement: Any
+) -> Json:
+    """What the runs that may be ranked together share: the `suite`'s digest, the protocol and the machine."""
     from ..index import measured, sol
 
-    timer = "wall_clock" if machine["hardware"]["formFactor"] == "cpu" else "cupti"
-    spec = {
+    protocol = {
         "harness": {"name": f"ridgeline {command}", "version": PROTOCOL_VERSION},
         "measurement": {
-            "timer": timer,
+            "timer": "wall_clock" if is_cpu(machine) else "cupti",
             "primaryStatistic": measured.STATISTIC,
             "compileIncluded": False,
             **measurement,
         },
         "comparability": {"family": f"ridgeline_{command}", "notes": notes[:1000]},
     }
-    return bundle.new("BenchmarkProtocol", sol.metadata(f"ridgeline {command}"), spec)
+    return {
+        "workloadDigest": suite,
+        "protocolDigest": bundle.new("BenchmarkProtocol", sol.metadata(f"ridgeline {command}"), protocol),
+        "environmentDigest": measured.add_environment(bundle, machine),
+    }
+
+
+def implementation(operation: str, machine: Json, dtypes: Iterable[str], content: str, version: str) -> Json:
+    """An implementation's spec, less its `callable`. `content` is the digest of its sources."""
+    from ..index import sol
+
+    return {
+        "projectRevision": {"version": version},
+        "operation": {"specDigest": operation},
+        "support": {
+            "hardwareArchitectures": [sol.token(machine["hardware"]["architecture"])],
+            "dtypes": [sol.dtype(dtype) for dtype in dtypes],
+        },
+        "source": {"contentDigest": content},
+        "licensing": {},
+    }
+
+
+def workload_name(axes: Mapping[str, int], uuid: str) -> str:
+    return " ".join(f"{axis}={size}" for axis, size in axes.items()) or uuid
 
 
 def save(bundle: "Bundle", db: Path | None) -> None:
@@ -161,17 +185,14 @@ def record_evaluation(
     correctness = {"comparator": comparator, "description": f"{description}. Every workload must pass."}
     notes = f"{timer}. Seed {config['seed']}" + "; clocks locked" * bool(config["lock_clocks"]) + "."
     counts = {"warmupIterations": config["warmup_runs"], "measuredIterations": config["iterations"]}
-    shared = {
-        "workloadDigest": measured.add_suite(bundle, sol.metadata(name), operation, outcomes, correctness),
-        "protocolDigest": add_protocol(bundle, "eval", machine, notes, **counts),
-        "environmentDigest": measured.add_environment(bundle, machine),
-    }
+    suite = measured.add_suite(bundle, sol.metadata(name), operation, outcomes, correctness)
+    shared = add_group(bundle, "eval", suite, machine, notes, **counts)
 
     def add(code: Json, timed: list["CaseOutcome"], spec: Json, labels: Json, scores: Json) -> str:
-        implementation = _add_solution(bundle, code, definition, operation, machine)
+        revision = _add_solution(bundle, code, definition, operation, machine)
         about = sol.metadata(f"{code['name']} · {name}", labels=labels)
         return measured.add_run(
-            bundle, about, shared | spec | {"implementationDigest": implementation}, timed, scores
+            bundle, about, shared | spec | {"implementationDigest": revision}, timed, scores
         )
 
     digests, references = [], [case.reference_samples_us for case in cases]
@@ -212,7 +233,7 @@ def _outcome(definition: Json, case: Evaluated) -> "CaseOutcome":
     content = json.dumps([workload.get(key) for key in ("axes", "inputs", "tolerance")], sort_keys=True)
     return measured.CaseOutcome(
         id=f"{workload['uuid'][:180]} {digest(content)[7:19]}",
-        name=" ".join(f"{axis}={size}" for axis, size in workload["axes"].items()) or workload["uuid"],
+        name=workload_name(workload["axes"], workload["uuid"]),
         axes=sol.axis_values(workload["axes"], sol.tokens(definition["axes"])),
         status=sol.STATUSES[case.status],
         limit_ns=None if case.limit_us is None else round(case.limit_us * 1000),
@@ -226,15 +247,7 @@ def _add_solution(bundle: "Bundle", solution: Json, definition: Json, operation:
     build = solution["spec"]
     sources = {source["path"]: source["content"].splitlines() for source in solution["sources"]}
     content = digest([sources, json.dumps(build, sort_keys=True)])
-    spec = {
-        "projectRevision": {"version": content[7:19]},
-        "operation": {"specDigest": operation},
-        "callable": {"language": sol.token(build["languages"][0]), "symbol": solution["name"][:200]},
-        "support": {
-            "hardwareArchitectures": [sol.token(machine["hardware"]["architecture"])],
-            "dtypes": [sol.dtype(argument["dtype"]) for argument in definition["inputs"].values()],
-        },
-        "source": {"contentDigest": content},
-        "licensing": {},
-    }
+    dtypes = (argument["dtype"] for argument in definition["inputs"].values())
+    spec = implementation(operation, machine, dtypes, content, version=content[7:19])
+    spec["callable"] = {"language": sol.token(build["languages"][0]), "symbol": solution["name"][:200]}
     return bundle.new("ImplementationRevision", sol.metadata(solution["name"]), spec)

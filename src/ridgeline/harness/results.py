@@ -189,6 +189,8 @@ def _check_figures(run: Run) -> None:
     """What the tables and plots divide by, or take the logarithm of."""
     if run.environment.get("device") not in ("cpu", "cuda") or "hardware" not in run.environment:
         raise ValueError("environment: needs its hardware, and a device of cpu or cuda")
+    if not all(0 <= rate < 1e30 for rate in (run.limits.bytes_per_s, *run.limits.flops_per_s.values())):
+        raise ValueError("limits: needs finite rates")
     for index, case in enumerate(run.cases):
         timed = [timing for timing in (case.ours, *case.peers.values()) if timing.status == "ok"]
         figures = [sample for timing in timed for sample in timing.samples_us or [0]]

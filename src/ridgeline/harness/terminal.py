@@ -1,5 +1,7 @@
 """The text, tables and progress bar that `bench` and `eval` show."""
 
+import io
+
 from rich import box
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
@@ -11,6 +13,8 @@ LOG_WIDTH = 130
 
 def make_console(stderr: bool = False) -> Console:
     console = Console(stderr=stderr, highlight=False)
+    if isinstance(console.file, io.TextIOWrapper):
+        console.file.reconfigure(errors="replace")  # an ASCII locale has no µ
     if not console.is_terminal:
         console.width = LOG_WIDTH  # a log has no edge to wrap at
     return console

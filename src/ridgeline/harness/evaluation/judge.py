@@ -24,7 +24,6 @@ from .inputs import Inputs, seed_everything, torch_dtype
 from .messages import Errors, Failure, Handle, Machine, Slot, Staged, Status
 from .stopwatch import stopwatch_for
 
-LIBRARIES = ("torch", "triton", "cuda")
 NUDGE = 2**-7  # one or two units in the last place of bf16
 NUDGE_PAIRS = 24  # a tie between two inputs survives each pair half the time
 # The judge's and the arena's copies, with room for a temporary and the solution's outputs.
@@ -45,8 +44,7 @@ class Judge:
         except OSError:  # some containers forbid sharing GPU memory
             self.share_through_host()
         self._stopwatch = stopwatch_for(self._device)
-        versions = library_versions(self._device)
-        libs: dict[str, str] = {name: versions[name] for name in LIBRARIES if name in versions}
+        libs = library_versions(self._device, "torch", "triton", "cuda")
         machine = Machine(str(self._device), hardware_name(self._device), libs, records.machine(self._device))
         if self._device.type == "cpu":
             machine.warning = load_warning().get("warning")

@@ -7,6 +7,7 @@ from statistics import median
 from rich.console import Console
 from rich.text import Text
 
+from ..records import workload_name
 from ..results import geomean
 from ..terminal import format_ratio, format_share, format_time, make_table, plain, say
 from . import traces
@@ -90,7 +91,7 @@ def _figures(outcomes: Sequence[Outcome]) -> list[str]:
 
 def _label(job: Job, outcome: Outcome) -> str:
     workload = job.workloads[outcome.index]
-    return " ".join(f"{axis}={size}" for axis, size in workload.axes.items()) or workload.uuid
+    return workload_name(workload.axes, workload.uuid)
 
 
 def _verdict(status: str) -> Text:
