@@ -185,6 +185,12 @@ def test_unknown_keys_warn_once_and_are_left_out(tmp_path):
     assert "required_match_ratio" not in job.workloads[1].model_dump_json()
 
 
+def test_a_flood_of_warnings_is_cut_short(tmp_path):
+    warnings = []
+    read(write(tmp_path, problem=kit.definition(**{f"key{n}": n for n in range(500)})), warnings.append)
+    assert (len(warnings), warnings[-1].endswith("further warnings are left out")) == (21, True)
+
+
 def test_missing_content_comes_from_beside_the_json_but_not_through_a_link(tmp_path):
     folder = write(tmp_path / "problem", code=kit.solution({"k.py": None}))
     (tmp_path / "outside.py").write_text("private")

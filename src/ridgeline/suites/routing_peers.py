@@ -104,6 +104,8 @@ def compiled_chain(case: "RoutingCase", inputs: Inputs) -> Call:
 
 def flashinfer_topk(case: "RoutingCase", inputs: Inputs) -> Call:
     select = flashinfer("flashinfer.fused_moe").fused_topk_deepseek
+    if case.num_groups == 1 and case.experts <= 384 and case.top_k <= 8:
+        select = partial(select, skip_check=True)  # its kernel takes one group, but its Python check doesn't
     logits, bias = _logits(inputs), inputs["bias"].float()
     weights = bias.new_empty(case.tokens, case.top_k)
     ids = torch.empty_like(weights, dtype=torch.int32)

@@ -17,6 +17,8 @@ from .formats import MAX_FILE_BYTES, Config, Definition, FieldError, Model, Solu
 Warn = Callable[[str], None]
 M = TypeVar("M", bound=Model)
 
+MAX_WARNINGS = 20  # for a file: finding each one's line takes a pass over it
+
 _DECODER = json.JSONDecoder()
 _PUNCTUATION = re.compile(r"[\s,:]*")
 
@@ -149,7 +151,10 @@ class _Document:
     def warn_once(self, field: formats.Path, message: str, warn: Warn) -> None:
         if field not in self._warned:
             self._warned.add(field)
-            warn(f"{self.locate(field)}: {message}")
+            if len(self._warned) <= MAX_WARNINGS:
+                warn(f"{self.locate(field)}: {message}")
+            elif len(self._warned) == MAX_WARNINGS + 1:
+                warn(f"{self.path}: further warnings are left out")
 
     @contextmanager
     def locating(self) -> Iterator[None]:
