@@ -13,6 +13,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 import ridgeline as rl
+from support import cases
 from support.cases import SAMPLES
 from support.layouts import same_bits
 
@@ -109,6 +110,16 @@ def test_an_exported_program_serves_other_lengths_after_saving(backend, sample, 
     torch.export.save(program, file := io.BytesIO())
     file.seek(0)
     assert same_bits(torch.export.load(file).module()(second.tensors), tree_leaves(second.run()))
+
+
+@pytest.mark.parametrize("strict", [False, True])
+def test_an_exported_prefill_serves_any_number_of_requests(backend, strict):
+    first, second = (
+        cases.prefill(lengths).but(kv_indptr=None).on(backend) for lengths in ([9, 4], [3, 5, 1, 4])
+    )
+    lengths = [{0: torch.export.Dim("bounds")} if tensor.ndim == 1 else {} for tensor in first.tensors]
+    program = torch.export.export(Caller(first), (first.tensors,), dynamic_shapes=(lengths,), strict=strict)
+    assert same_bits(program.module()(second.tensors), tree_leaves(second.run()))
 
 
 def test_inductor_runs_every_op_under_inference_mode_and_autocast(backend):

@@ -59,6 +59,13 @@ def output(value: Tensor | None, shape: Shape, like: Tensor) -> None:
         raise ValueError(f"out: expected each element to have its own memory, got strides {value.stride()}")
 
 
+def filled(name: str, size: int) -> int:
+    """For an axis's size, which may be symbolic: an upper bound would constrain an exported program."""
+    if size < 1:
+        raise ValueError(f"{name}: expected at least 1, got {size}")
+    return size
+
+
 def integer(name: str, value: Any, least: int, most: int = INT32_MAX, hint: str = "") -> int:
     if type(value) is not int:
         if isinstance(value, bool) or not isinstance(value, Integral | torch.SymInt):
@@ -74,10 +81,10 @@ def number(name: str, value: Any) -> float:
     if type(value) is not float:
         if isinstance(value, bool) or not isinstance(value, Real | torch.SymFloat | torch.SymInt):
             raise TypeError(f"{name}: expected a number, got {type(value).__name__}")
-        value = float(value)
+        value = value if type(value) is int else float(value)  # an int may be too large to convert
     if not -FP32_MAX <= value <= FP32_MAX:
         raise ValueError(f"{name}: expected a number that is finite in fp32, got {value}")
-    return value
+    return float(value)
 
 
 def flag(name: str, value: object) -> None:

@@ -1,6 +1,11 @@
-"""Registers ops with torch.library and sends each call to its device's back end."""
+"""Registers ops with torch.library and sends each call to its device's back end.
+
+A model repeats a call in every layer with nothing changed but addresses and values. So what depends only on a
+call's signature (its tensors' layouts and its options) is worked out once.
+"""
 
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from functools import cache
 from importlib import import_module
 from types import ModuleType
@@ -10,78 +15,112 @@ import torch
 from torch import Tensor
 
 BACKENDS = {"cpu": "cpu", "cuda": "gpu"}
+MOST_SIGNATURES = 1024  # for each op
+
+Tensors = tuple[Any, ...]
+Options = tuple[Any, ...]
+Repeat = Callable[..., None]
 
 _LIBRARY = torch.library.Library("ridgeline", "DEF")
 _PLAIN_TENSORS = (Tensor, torch.nn.Parameter)
-_OPTION_TYPES = frozenset((type(None), bool, int, float, torch.dtype))
+
+
+@dataclass(slots=True)
+class _Call:
+    """What is known of a signature."""
+
+    options: Options
+    backend: ModuleType | None = None
+    repeat: Repeat | None = None
 
 
 class Op:
-    """An op on checked arguments, the first of them a tensor.
+    """An op whose arguments are tensors, of which all but the first may be None, and then options.
 
+    `check(*arguments)` returns the options in the schema's form, and reads no tensor's values. Given those,
     `allocate(*arguments)` returns the empty outputs, and `fill(backend, outputs, *arguments)` computes them.
+    `fill` may return `repeat(*tensors, *outputs)`, which then stands in for it on that signature.
     """
 
     def __init__(
-        self, schema: str, package: str, allocate: Callable[..., list[Tensor]], fill: Callable[..., None]
+        self,
+        schema: str,
+        package: str,
+        check: Callable[..., Options],
+        allocate: Callable[..., list[Tensor]],
+        fill: Callable[..., Repeat | None],
     ) -> None:
-        self._package, self._allocate, self._fill = package, allocate, fill
+        self._package, self._check, self._allocate, self._fill = package, check, allocate, fill
+        self._tensor_count = schema.count("Tensor")
+        self._checked: dict[Any, _Call] = {}
+        self._dispatched: dict[Any, _Call] = {}
         name = _LIBRARY.define(f"{schema} -> Tensor[]", tags=(torch.Tag.pt2_compliant_tag,))
         self._registered = getattr(torch.ops.ridgeline, name).default
-        _LIBRARY.impl(name, lambda *arguments: self._run(arguments), "CompositeExplicitAutograd")
+        _LIBRARY.impl(name, self._run_dispatched, "CompositeExplicitAutograd")
         torch.library.register_fake(self._registered, allocate, lib=_LIBRARY)
         torch.library.register_autograd(self._registered, _backward, setup_context=_note_inputs, lib=_LIBRARY)
 
-    def __call__(self, *arguments: Any, out: Tensor | None = None) -> list[Tensor]:
+    def __call__(self, tensors: Tensors, options: Options, out: Tensor | None = None) -> list[Tensor]:
         """Returns the outputs, the first of them in `out` if that is given."""
-        if torch.compiler.is_compiling() or _is_observed(arguments if out is None else (*arguments, out)):
-            outputs = self._registered(*arguments)
-        elif out is None or _shares_memory(out, arguments):
-            outputs = self._run(arguments)
-        else:
-            torch.autograd.graph.increment_version(out)
-            return self._run(arguments, out)
-        return outputs if out is None else [out.copy_(outputs[0]), *outputs[1:]]
+        signature = call = None
+        if not torch.compiler.is_compiling() and not _is_observed():
+            try:
+                signature = _signature(tensors if out is None else (*tensors, out), options)
+                call = self._checked.get(signature)
+            except (RuntimeError, TypeError):
+                signature = None  # a tensor without strides or an unhashable option, which the check names
+        if call is None:
+            options = self._check(*tensors, *options, *(() if out is None else (out,)))
+            if signature is None or tensors[0].is_meta:
+                return _copy_first(self._registered(*tensors, *options), out)
+            call = _remember(self._checked, signature, options)
+        if out is None:
+            return self._run(call, tensors, self._allocate(*tensors, *call.options))
+        if _shares_memory(out, tensors):
+            return _copy_first(self._run_dispatched(*tensors, *call.options), out)
+        torch.autograd.graph.increment_version(out)
+        return self._run(call, tensors, self._allocate(*tensors, *call.options, out=out))
 
-    def _run(self, arguments: Sequence[Any], out: Tensor | None = None) -> list[Tensor]:
-        outputs = self._allocate(*arguments) if out is None else self._allocate(*arguments, out=out)
-        if not any(map(Tensor.numel, outputs)):
-            return outputs
-        first = arguments[0]
+    def _run_dispatched(self, *arguments: Any) -> list[Tensor]:
+        tensors, options = arguments[: self._tensor_count], arguments[self._tensor_count :]
+        signature = _signature(tensors, options)
+        call = self._dispatched.get(signature) or _remember(self._dispatched, signature, options)
+        return self._run(call, tensors, self._allocate(*arguments))
+
+    def _run(self, call: _Call, tensors: Tensors, outputs: list[Tensor]) -> list[Tensor]:
+        first = tensors[0]
         if first.is_cuda and first.get_device() != torch.cuda.current_device():
             with torch.cuda.device(first.device):
-                self._fill(_backend(self._package, BACKENDS["cuda"]), outputs, *arguments)
-        else:
-            kind = "cpu" if first.is_cpu else "cuda" if first.is_cuda else first.device.type
-            if kind not in BACKENDS:
-                raise ValueError(f"expected tensors on a CPU or a CUDA device, got {first.device}")
-            self._fill(_backend(self._package, BACKENDS[kind]), outputs, *arguments)
+                return self._run(call, tensors, outputs)
+        if call.repeat is not None:
+            call.repeat(*tensors, *outputs)
+        elif any(map(Tensor.numel, outputs)):
+            call.backend = call.backend or self._find_backend(first.device)
+            call.repeat = self._fill(call.backend, outputs, *tensors, *call.options)
         return outputs
 
+    def _find_backend(self, device: torch.device) -> ModuleType:
+        if device.type not in BACKENDS:
+            raise ValueError(f"expected tensors on a CPU or a CUDA device, got {device}")
+        return _import_backend(self._package, BACKENDS[device.type])
 
-def as_rows(x: Tensor) -> Tensor:
-    """Flattens the leading axes, which back ends don't see."""
-    return x if x.ndim == 2 else x.flatten(0, -2) if x.ndim > 2 else x[None]
+
+def on_rows(fill: Callable[..., Repeat | None], x: Tensor, *others: Any) -> Repeat | None:
+    """Calls a back end's function with x's leading axes flattened, which back ends don't see."""
+    rows = x if x.ndim == 2 else x.flatten(0, -2) if x.ndim > 2 else x[None]
+    repeat = fill(rows, *others)
+    return repeat if rows.data_ptr() == x.data_ptr() else None  # a copy has to be made every time
 
 
 @cache
-def _backend(package: str, name: str) -> ModuleType:
+def _import_backend(package: str, name: str) -> ModuleType:
     return import_module(f".{name}", package)
 
 
-def _is_observed(arguments: Sequence[Any]) -> bool:
-    """Whether anything needs the call to pass PyTorch's dispatcher, which costs more than a small kernel."""
-    needs_graph = torch.is_grad_enabled()
-    for argument in arguments:
-        kind = type(argument)
-        if kind in _PLAIN_TENSORS:
-            if (needs_graph and argument.requires_grad) or argument.is_neg():  # a negation not yet applied
-                return True
-        elif kind not in _OPTION_TYPES:
-            return True
+def _is_observed() -> bool:
+    """Whether a mode needs calls to pass PyTorch's dispatcher, which costs more than a small kernel."""
     return bool(
-        arguments[0].is_meta
-        or torch._C._len_torch_dispatch_stack()
+        torch._C._len_torch_dispatch_stack()
         or torch._C._is_torch_function_mode_enabled()
         or torch._C._are_functorch_transforms_active()
         or torch._C._is_tracing()
@@ -89,9 +128,37 @@ def _is_observed(arguments: Sequence[Any]) -> bool:
     )
 
 
-def _shares_memory(out: Tensor, arguments: Sequence[Any]) -> bool:
+def _signature(tensors: Tensors, options: Options) -> tuple[Any, ...] | None:
+    """All that checks and back ends may depend on, or None if a tensor needs the dispatcher."""
+    needs_graph = torch.is_grad_enabled()
+    # Types too, because 1, 1.0 and True are equal.
+    signature = [BACKENDS["cpu"], torch.get_num_threads(), *options, *map(type, options)]
+    for tensor in tensors:
+        if tensor is None:
+            signature.append(None)
+        elif type(tensor) not in _PLAIN_TENSORS or (needs_graph and tensor.requires_grad) or tensor.is_neg():
+            return None
+        else:
+            signature += tensor.shape, tensor.stride(), tensor.dtype, tensor.device, tensor.layout
+    return tuple(signature)
+
+
+def _remember(calls: dict[Any, _Call], signature: Any, options: Options) -> _Call:
+    call = _Call(options)
+    if signature is not None:
+        if len(calls) >= MOST_SIGNATURES:
+            calls.clear()
+        calls[signature] = call
+    return call
+
+
+def _copy_first(outputs: list[Tensor], out: Tensor | None) -> list[Tensor]:
+    return outputs if out is None else [out.copy_(outputs[0]), *outputs[1:]]
+
+
+def _shares_memory(out: Tensor, tensors: Tensors) -> bool:
     storage = out.untyped_storage().data_ptr()
-    return any(type(a) in _PLAIN_TENSORS and a.untyped_storage().data_ptr() == storage for a in arguments)
+    return any(tensor is not None and tensor.untyped_storage().data_ptr() == storage for tensor in tensors)
 
 
 def _note_inputs(ctx: Any, inputs: Sequence[Any], output: object) -> None:

@@ -1,11 +1,14 @@
 """Flash attention, for both ragged prefill and MLA.
 
-A task owns a tile of query rows, all the heads of a KV head side by side, and a range of keys. For each
-block of keys it multiplies keys by queries, runs the online softmax and multiplies weights by values.
+A task owns a tile of query rows, all the heads of a KV head side by side, and a range of keys. A step takes
+one panel of those rows through one block of keys: it multiplies keys by queries, runs the online softmax and
+multiplies weights by values. Meanwhile it fetches what later steps will need, the next task's included.
 """
 
-# Kernel code assigns to the fields of records, which are tuples to a type checker.
-# mypy: disable-error-code="misc"
+from collections.abc import Callable
+from typing import NamedTuple
+
+from torch import Tensor
 
 from .attention_operands import (
     DECAYS,
@@ -19,12 +22,11 @@ from .attention_operands import (
     STATE,
     TABLE_SIZE,
     TABLES,
-    TILE,
-    TOKENS,
+    TILES,
     VALUE_ROWS,
     VALUES,
     WEIGHT_ROWS,
-    Tile,
+    Panel,
     enqueue_keys,
     enqueue_rows,
     find_keys,
@@ -34,250 +36,261 @@ from .attention_operands import (
     pack_values,
     stage_keys,
 )
-from .attention_state import finish_splits, reset_state, write_rows
+from .attention_state import finish_splits, start_softmax, write_panel
 from .compiler import Floats, Ints, inline, routine
 from .elements import locate
-from .host import CACHE_LINE, HAS_BF16_DOT, LANES, PANEL
+from .host import HAS_BF16_DOT, LANES, PANEL
 from .memory import Buffer, borrow
 from .packing import count_words, holds_words, whole_vectors
-from .prefetch import drain, spread
-from .records import SIZE_MASK, packer
+from .prefetch import clear, drain, spread
+from .records import ABSENT, SIZE_MASK, layout, packer
 from .schedule import (
+    NO_WINDOW,
     REQUEST_BYTES,
     SUMMARY_BYTES,
     Attention,
     Job,
     Summary,
-    find_request,
+    Tile,
+    find_tile,
     request_at,
     schedule,
     state_floats,
     visible_keys,
 )
-from .softmax import absorb_scores, cap_scores, hide_earlier_keys, hide_later_keys
-from .threads import Kernel, record_at
+from .softmax import absorb_scores, cap_scores, hide_unseen_keys
+from .threads import NO_TASK, Kernel, claim_early, record_at
 from .tile import ADD, RESCALE_AND_ADD, SET, WORD, multiply
-from .vectors import (
-    LOG2_E,
-    address_of,
-    as_ints,
-    ceil_div,
-    floats_at,
-    load,
-)
+from .vectors import LOG2_E, address_of, as_ints, ceil_div, fill, floats_at, ints_at
 
 BLOCK_BYTES = 192 << 10
+TILE_BYTES = layout(Tile).size
 
 _tile_at = record_at(Tile)
 _pack_attention = packer(Attention)
 
 
+class Block(NamedTuple):
+    """Consecutive keys of a tile."""
+
+    tile: int  # an address, or 0 if there is no block
+    table: int  # likewise
+    start: int
+    keys: int
+
+
 @routine
 def weigh_scores(
-    job: Job, position: int, first: int, rows: int, keys: int, maxima: Floats, sums: Floats, scratch: Floats
+    job: Job, position: int, member: int, rows: int, keys: int, state: Floats, scratch: Floats
 ) -> None:
-    """Masks a panel's scores and turns them into weights. The tile's first token is at key `position`."""
+    """Masks a panel's scores and weighs them. Its first row is that `member` of the token at `position`."""
     attention, width = job.attention, whole_vectors(rows)
     if attention.softcap:
         cap_scores(scratch + SCORES, keys * width, attention.softcap * LOG2_E)
+    earliest, latest = position - attention.window, position if attention.causal else NO_WINDOW
     for lane in range(0, rows, LANES):
-        scores, tokens = scratch + SCORES + lane, scratch + TOKENS + first + lane
-        if attention.causal:
-            hide_later_keys(scores, width, keys, load(tokens) + position, position + int(tokens[0]) + 1)
-        oldest = position - attention.window
-        hide_earlier_keys(scores, width, keys, load(tokens) + oldest, oldest + int(tokens[LANES - 1]))
+        scores = scratch + SCORES + lane
+        hide_unseen_keys(scores, width, keys, member + lane, attention.group, earliest, latest)
         absorb_scores(
-            scores, width, keys, job.pairs != 0, maxima + lane, sums + lane, scratch + DECAYS + lane
+            scores, width, keys, job.pairs != 0, state + lane, state + width + lane, scratch + DECAYS + lane
         )
+
+
+@inline
+def _stages_keys(job: Job) -> bool:
+    attention, pairs = job.attention, job.pairs != 0
+    return not holds_words(attention.k, pairs) or (
+        attention.rope_dim != 0 and not holds_words(attention.k_rope, pairs)
+    )
 
 
 @inline
 def _score_keys(
-    job: Job,
-    head: int,
-    table: Ints,
-    low: int,
-    keys: int,
-    staged: bool,
-    panel: Floats,
-    rows: int,
-    scratch: Floats,
+    job: Job, panel: Panel, table: Ints, low: int, keys: int, queries: Floats, scratch: Floats
 ) -> None:
     """Multiplies keys of the block, from its key `low`, by a panel of queries."""
-    attention, pairs, width = job.attention, job.pairs != 0, whole_vectors(rows)
+    attention, pairs, width = job.attention, job.pairs != 0, whole_vectors(panel.rows)
     rope_start, scores, queue = key_words(job)[0], scratch + SCORES, as_ints(scratch + QUEUE)
     scale = attention.sm_scale / attention.softcap if attention.softcap else attention.sm_scale * LOG2_E
-    key_base, key_rows, rope_base, rope_rows = (
-        head_offset(attention.k, head),
-        table + KEY_ROWS,
-        0,
-        table + ROPE_ROWS,
-    )
-    if staged:
+    key_base, rope_base = head_offset(attention.k, panel.head), 0
+    key_rows, rope_rows = table + KEY_ROWS, table + ROPE_ROWS
+    if _stages_keys(job):
         key_rows = rope_rows = as_ints(scratch + STAGED_ROWS)
         key_base, rope_base = 0, rope_start * WORD
     multiply(
-        keys, rows, count_words(attention.head_dim, pairs), pairs, key_base, key_rows + low, WORD,
-        panel, width, scores, width, SET, scale, scores, queue,
+        keys, width, count_words(attention.head_dim, pairs), pairs, key_base, key_rows + low, WORD,
+        queries, width, scores, width, SET, scale, scores, queue,
     )  # fmt: skip
     if attention.rope_dim:
         multiply(
-            keys, rows, count_words(attention.rope_dim, pairs), pairs, rope_base, rope_rows + low, WORD,
-            panel + rope_start * width, width, scores, width, ADD, scale, scores, queue,
+            keys, width, count_words(attention.rope_dim, pairs), pairs, rope_base, rope_rows + low, WORD,
+            queries + rope_start * width, width, scores, width, ADD, scale, scores, queue,
         )  # fmt: skip
 
 
-@routine
-def attend_block(
-    job: Job, tile: Tile, head: int, table: Ints, start: int, count: int, queries: Floats, state: Floats,
-    scratch: Floats,
-) -> None:  # fmt: skip
-    """Adds `count` keys of one KV head, from key `start`, to the state of the tile's rows."""
-    attention, request, pairs = job.attention, request_at(job, tile.request), job.pairs != 0
-    padded, value_dim, words = whole_vectors(tile.rows), attention.value_dim, key_words(job)[1]
-    first_token, queue = tile.first_row // attention.group, as_ints(scratch + QUEUE)
-    spread(queue, count * (padded * words + tile.rows * count_words(value_dim, pairs)) // LANES)
-
-    has_rope = attention.rope_dim != 0
-    staged = not holds_words(attention.k, pairs) or (has_rope and not holds_words(attention.k_rope, pairs))
-    if staged:
-        stage_keys(job, head, table, count, scratch)
-
-    values_packed = False
-    for first in range(0, tile.rows, PANEL):
-        rows, tokens = min(PANEL, tile.rows - first), scratch + TOKENS + first
-        low, high = visible_keys(
-            attention, request, first_token + int(tokens[0]), first_token + int(tokens[rows - 1])
-        )
-        low, high = max(low - start, 0) & -2, min(high - start, count)
-        if low >= high:
-            continue
-        _score_keys(job, head, table, low, high - low, staged, queries + first * words, rows, scratch)
-        position = first_token + request.kv_len - request.q_len - (start + low)
-        weigh_scores(job, position, first, rows, high - low, state + first, state + padded + first, scratch)
-
-        for column in range(0, value_dim, PANEL):
-            columns = min(PANEL, value_dim - column)
-            # A single panel of rows uses each panel of values at once, so they can share their place.
-            values = scratch + VALUES + (column * KEY_BLOCK if tile.rows > PANEL else 0)
-            if not values_packed:
-                offset = locate(attention.v, 0, 0, head, column) - attention.v.address
-                pack_values(attention.v, offset, table + VALUE_ROWS, count, columns, pairs, values)
-            multiply(
-                rows, columns, count_words(high - low, pairs), pairs,
-                address_of(scratch + SCORES), as_ints(scratch + WEIGHT_ROWS), whole_vectors(rows) * WORD,
-                values + count_words(low, pairs) * PANEL, PANEL,
-                state + 2 * padded + first * value_dim + column, value_dim,
-                RESCALE_AND_ADD, 1.0, scratch + DECAYS, queue,
-            )  # fmt: skip
-        values_packed = True
-
-
 @inline
-def _block_keys(attention: Attention, tile: Tile) -> int:
-    """Blocks of several heads are shorter, so that two of them still fit the L2 cache."""
-    size = tile.heads * (attention.head_dim + attention.value_dim) * (attention.k.kind & SIZE_MASK)
-    return KEY_BLOCK if tile.heads == 1 else min(max(BLOCK_BYTES // size & -8, 16), KEY_BLOCK)
-
-
-@inline
-def _attend_range(
-    job: Job, tile: Tile, low: int, high: int, takes_sinks: bool, state: Floats, scratch: Floats
+def _add_values(
+    job: Job, block: Block, panel: Panel, low: int, keys: int, are_packed: bool, sums: Floats, scratch: Floats
 ) -> None:
-    """Computes the tile's state over those keys, fetching each block during the one before."""
-    attention, queue = job.attention, as_ints(scratch + QUEUE)
-    table, next_table = as_ints(scratch + TABLES), as_ints(scratch + TABLES) + TABLE_SIZE
-    block = _block_keys(attention, tile)
-    start, count = low, min(block, high - low)
-    find_keys(job, tile, start, count, table)
-    enqueue_keys(attention, tile, table, 0, count // tile.heads, queue)
-    enqueue_rows(job, tile, attention.q, attention.head_dim, queue)
-    drain(queue)
+    """Multiplies a panel's weights by values of the block, from its key `low`."""
+    attention, pairs, tile = job.attention, job.pairs != 0, _tile_at(block.tile)
+    mode = SET if block.start == tile.first_key else RESCALE_AND_ADD
+    for column in range(0, attention.value_dim, PANEL):
+        columns = min(PANEL, attention.value_dim - column)
+        # A single panel of rows uses each panel of values at once, so they can share their place.
+        values = scratch + VALUES + (column * KEY_BLOCK if tile.rows > PANEL else 0)
+        if not are_packed:
+            offset = locate(attention.v, 0, 0, panel.head, column) - attention.v.address
+            pack_values(
+                attention.v, offset, ints_at(block.table) + VALUE_ROWS, block.keys, columns, pairs, values
+            )
+        multiply(
+            panel.rows, columns, count_words(keys, pairs), pairs,
+            address_of(scratch + SCORES), as_ints(scratch + WEIGHT_ROWS), whole_vectors(panel.rows) * WORD,
+            values + count_words(low, pairs) * PANEL, PANEL,
+            sums + column, attention.value_dim, mode, 1.0, scratch + DECAYS, as_ints(scratch + QUEUE),
+        )  # fmt: skip
 
-    size, query_floats = (
-        state_floats(tile.rows, attention.value_dim),
-        whole_vectors(tile.rows) * key_words(job)[1],
+
+@inline
+def _attend_panel(
+    job: Job, block: Block, panel: Panel, are_packed: bool, queries: Floats, state: Floats, scratch: Floats
+) -> bool:
+    """Adds a block's keys to a panel's state. Returns whether it saw any, which packs the values."""
+    attention, tile = job.attention, _tile_at(block.tile)
+    request, width = request_at(job, tile.request), whole_vectors(panel.rows)
+    token, member = divmod(panel.first_row, attention.group)
+    low, high = visible_keys(attention, request, token, token + (member + panel.rows - 1) // attention.group)
+    low, high = max(low - block.start, 0) & -2, min(high - block.start, block.keys)
+    words = width * key_words(job)[1] + panel.rows * count_words(attention.value_dim, job.pairs != 0)
+    spread(as_ints(scratch + QUEUE), (high - low) * words // LANES)
+    if block.start == tile.first_key:
+        pack_queries(job, tile, panel, queries, scratch)
+        start_softmax(attention, tile, panel, state)
+        if low >= high:
+            fill(state + 2 * width, panel.rows * attention.value_dim, 0.0)
+    if low < high:
+        _score_keys(job, panel, ints_at(block.table), low, high - low, queries, scratch)
+        position = token + request.kv_len - request.q_len - (block.start + low)
+        weigh_scores(job, position, member, panel.rows, high - low, state, scratch)
+        _add_values(job, block, panel, low, high - low, are_packed, state + 2 * width, scratch)
+    return low < high
+
+
+@inline
+def _find_panel(tile: Tile, step: int) -> Panel:
+    head, index = divmod(step, ceil_div(tile.rows, PANEL))
+    return Panel(
+        tile.first_head + head, tile.first_row + index * PANEL, min(PANEL, tile.rows - index * PANEL)
     )
-    for row in range(min(PANEL, tile.rows)):
-        as_ints(scratch + WEIGHT_ROWS)[row] = row * WORD
-    for at in range(tile.heads):
-        pack_queries(job, tile, tile.first_head + at, scratch + QUERIES + at * query_floats, scratch)
-        reset_state(attention, tile, tile.first_head + at, takes_sinks, state + at * size)
 
-    while count > 0:
-        following = min(block, high - start - count)
-        find_keys(job, tile, start + count, following, next_table)
-        for at in range(tile.heads):
-            enqueue_keys(
-                attention,
-                tile,
-                next_table,
-                following * at // tile.heads,
-                following * (at + 1) // tile.heads,
-                queue,
-            )
-            if following == 0 and at == 0 and request_at(job, tile.request).splits == 1:
-                enqueue_rows(job, tile, attention.out, attention.value_dim, queue)
-            queries = scratch + QUERIES + at * query_floats
-            attend_block(
-                job, tile, tile.first_head + at, table, start, count, queries, state + at * size, scratch
-            )
-        start, count, table, next_table = start + count, following, next_table, table
+
+@inline
+def _enqueue_block(job: Job, block: Block, first: int, end: int, scratch: Floats) -> None:
+    table = ints_at(block.table) + first
+    enqueue_keys(job.attention, _tile_at(block.tile), table, end - first, as_ints(scratch + QUEUE))
+
+
+@inline
+def _enqueue_queries(job: Job, block: Block, step: int, scratch: Floats) -> None:
+    tile = _tile_at(block.tile)
+    if block.start == tile.first_key:
+        enqueue_rows(job, tile, _find_panel(tile, step), job.attention.q, job.attention.head_dim, scratch)
+
+
+@inline
+def _attend_block(job: Job, block: Block, later: Block, scratch: Floats) -> None:
+    attention, tile, are_packed = job.attention, _tile_at(block.tile), False
+    steps = tile.heads * ceil_div(tile.rows, PANEL)
+    writes = block.start + block.keys == tile.end_key and tile.partial == 0
+    queries, state = scratch + QUERIES, floats_at(tile.partial) if tile.partial else scratch + STATE
+    for step in range(steps):
+        panel = _find_panel(tile, step)
+        clear(as_ints(scratch + QUEUE))
+        if writes:
+            enqueue_rows(job, tile, panel, attention.out, attention.value_dim, scratch)
+        if step + 1 < steps or later.tile:
+            _enqueue_queries(job, block if step + 1 < steps else later, (step + 1) % steps, scratch)
+        if later.tile:
+            _enqueue_block(job, later, later.keys * step // steps, later.keys * (step + 1) // steps, scratch)
+
+        if panel.first_row == tile.first_row:
+            are_packed = False
+            if _stages_keys(job):
+                stage_keys(job, panel.head, ints_at(block.table), block.keys, scratch)
+        are_packed |= _attend_panel(job, block, panel, are_packed, queries, state, scratch)
+        if writes:
+            write_panel(job, tile, panel.head, panel.first_row, panel.rows, state, scratch)
+        # Panels that begin and end in this block share their place, which then stays in the nearest cache.
+        if not (writes and block.start == tile.first_key):
+            queries = queries + whole_vectors(panel.rows) * key_words(job)[1]
+            state = state + state_floats(panel.rows, attention.value_dim)
+
+
+@inline
+def _find_block(job: Job, tile_address: int, table: int, start: int) -> Block:
+    """Blocks of several heads are shorter, so that two of them still fit the L2 cache."""
+    attention, tile = job.attention, _tile_at(tile_address)
+    size = tile.heads * (attention.head_dim + attention.value_dim) * (attention.k.kind & SIZE_MASK)
+    most = KEY_BLOCK if tile.heads == 1 else min(max(BLOCK_BYTES // size & -8, 16), KEY_BLOCK)
+    count = min(most, tile.end_key - start)
+    find_keys(job, tile, start, count, ints_at(table))
+    return Block(tile_address, table, start, count)
+
+
+@inline
+def _find_first_block(job: Job, task: int, tile_address: int, table: int) -> Block:
+    if task == NO_TASK:
+        return Block(0, 0, 0, 0)
+    find_tile(job, task, _tile_at(tile_address))
+    return _find_block(job, tile_address, table, _tile_at(tile_address).first_key)
 
 
 @Kernel
-def attend_tile(job: Job, task: int, scratch: Floats) -> None:
-    attention, tile = job.attention, _tile_at(address_of(scratch + TILE))
-    tile.request = find_request(job, task)
-    request = request_at(job, tile.request)
-    all_rows, height = request.q_len * attention.group, request.tile_rows
-    tiles = ceil_div(all_rows, height)
-    head_group, part = divmod(task - request.first_task, tiles * request.splits)
-    split = part if request.splits > 1 else 0
-    tile.first_head = head_group * request.task_heads
-    tile.heads = min(request.task_heads, attention.kv_heads - tile.first_head)
-    tile.first_row = (tiles - 1 - (part - split)) * height  # causal tiles grow longer, and long ones go first
-    tile.rows = min(height, all_rows - tile.first_row)
+def attend_tiles(job: Job, task: int, scratch: Floats) -> None:
+    for row in range(PANEL):
+        as_ints(scratch + WEIGHT_ROWS)[row] = row * WORD
+    block = _find_first_block(job, task, address_of(scratch + TILES), address_of(scratch + TABLES))
+    spare_tile, spare_table = block.tile + TILE_BYTES, block.table + 8 * TABLE_SIZE
+    clear(as_ints(scratch + QUEUE))
+    _enqueue_queries(job, block, 0, scratch)
+    _enqueue_block(job, block, 0, block.keys // _tile_at(block.tile).heads, scratch)
+    drain(as_ints(scratch + QUEUE))
 
-    last_token = (tile.first_row + tile.rows - 1) // attention.group
-    low, high = visible_keys(attention, request, tile.first_row // attention.group, last_token)
-    state, size = scratch + STATE, state_floats(tile.rows, attention.value_dim)
-    if request.splits > 1:
-        low, high = (
-            low + (high - low) * split // request.splits,
-            low + (high - low) * (split + 1) // request.splits,
-        )
-        state = (
-            floats_at(job.partials)
-            + request.first_partial
-            + (split * attention.kv_heads + tile.first_head) * size
-        )
-
-    sinks = attention.sinks.kind != 0 and split == 0
-    _attend_range(job, tile, low, high, sinks, state, scratch)
-
-    if request.splits > 1:
-        finish_splits(job, tile, scratch)
-    else:
-        for at in range(tile.heads):
-            write_rows(job, tile, tile.first_head + at, state + at * size)
+    while block.tile:
+        tile, end = _tile_at(block.tile), block.start + block.keys
+        if end < tile.end_key:
+            later = _find_block(job, block.tile, spare_table, end)
+        else:
+            later = _find_first_block(job, claim_early(scratch), spare_tile, spare_table)
+            spare_tile = block.tile
+        _attend_block(job, block, later, scratch)
+        if end == tile.end_key and tile.partial:
+            finish_splits(job, tile, scratch)
+        block, spare_table = later, block.table
 
 
-def attend(attention: Attention, is_bf16: bool, table_name: str) -> Summary:
-    """Computes the rows that requests own. `table_name` is what the caller calls its page table."""
-    plan_bytes = (SUMMARY_BYTES + attention.batch * REQUEST_BYTES + CACHE_LINE) & -CACHE_LINE
-    plan = borrow(plan_bytes)
-    job = Job(_pack_attention(*attention), is_bf16 and HAS_BF16_DOT, plan.address, plan.address + plan_bytes)
-    schedule(job, 1, 0)
-    summary = plan.read(Summary)
-    if summary.bad_argument:
-        name = ("qo_indptr", "kv_indptr", "kv_lens", "kv_starts", table_name)[summary.bad_argument - 1]
-        raise ValueError(
-            f"{name}: expected a value from {summary.lowest} to {summary.highest} "
-            f"for request {summary.bad_request}, got {summary.bad_value}"
-        )
-    if plan_bytes + summary.partial_floats * WORD > plan.size:
-        partials = Buffer(summary.partial_floats * WORD)
-        job = job._replace(partials=partials.address)
-    attend_tile(job, summary.tasks, summary.work)
-    return summary
+def prepare(attention: Attention, is_bf16: bool, table_name: str) -> Callable[..., Summary]:
+    """Returns a function of the views' tensors, in order, which computes the rows that requests own.
+
+    `table_name` is what the caller calls its page table.
+    """
+    job = schedule.pack(ABSENT, _pack_attention(*attention), is_bf16 and HAS_BF16_DOT)
+    least_bytes = SUMMARY_BYTES + attention.batch * REQUEST_BYTES
+
+    def plan_in(plan: Buffer, tensors: tuple[Tensor | None, ...]) -> Summary:
+        message = schedule.bind(job, (plan, *tensors))
+        schedule.run(message, 1, 0)
+        summary = plan.read(Summary)
+        if summary.bad_argument:
+            name = ("qo_indptr", "kv_indptr", "kv_lens", "kv_starts", table_name)[summary.bad_argument - 1]
+            raise ValueError(
+                f"{name}: expected a value from {summary.lowest} to {summary.highest} "
+                f"for request {summary.bad_request}, got {summary.bad_value}"
+            )
+        if summary.plan_bytes > plan.size:
+            return plan_in(Buffer(summary.plan_bytes), tensors)
+        attend_tiles.run(message, summary.tasks, summary.work)
+        return summary
+
+    return lambda *tensors: plan_in(borrow(least_bytes), tensors)

@@ -6,24 +6,22 @@ from .compiler import Floats, Ints, inline, routine
 from .elements import load_dense, locate, pair_across, read, read_index
 from .host import HAS_BF16_DOT, LANES, PANEL
 from .memory import carve
-from .packing import count_words, stage_row, transpose, whole_vectors, zip_pairs
-from .prefetch import clear, enqueue, queue_floats
+from .packing import count_words, holds_words, stage_row, transpose_listed, whole_vectors, zip_pairs
+from .prefetch import enqueue, queue_floats
 from .records import SIZE_MASK, View, layout
-from .schedule import TILE_ROWS, TILE_VALUES, Attention, Job, request_at
+from .schedule import DECODE_ROWS, TILE_ROWS, TILE_VALUES, Attention, Job, Tile, request_at
 from .tile import WORD
-from .vectors import address_of, as_ints, fill, splat, store
+from .vectors import address_of, as_ints, splat, store
 
 KEY_BLOCK = 128
 MAX_DIM, MAX_ROPE_DIM = 512, 64
 
 
-class Tile(NamedTuple):
-    """Query rows of one request, for consecutive KV heads."""
+class Panel(NamedTuple):
+    """Up to `PANEL` rows of a tile, for one KV head."""
 
-    request: int
-    first_head: int
-    heads: int
-    first_row: int
+    head: int
+    first_row: int  # in the request
     rows: int
 
 
@@ -31,20 +29,22 @@ class Tile(NamedTuple):
 KEY_ROWS, ROPE_ROWS, VALUE_ROWS, TABLE_SIZE = range(0, 4 * KEY_BLOCK, KEY_BLOCK)
 
 # Offsets in a worker's scratch.
-TILE, TABLES, STAGED_ROWS, WEIGHT_ROWS, QUEUE, TOKENS, DECAYS, SCORES, KEYS, VALUES, QUERIES, STATE = carve(
-    layout(Tile).size // WORD,
-    2 * 2 * TABLE_SIZE,  # this block's and the next one's
+(
+    TILES, TABLES, STAGED_ROWS, WEIGHT_ROWS, PANEL_ROWS, QUEUE, DECAYS, SCORES, KEYS, VALUES, QUERIES, STATE
+) = carve(
+    2 * layout(Tile).size // WORD,  # this block's and the next one's
+    2 * 2 * TABLE_SIZE,  # likewise
     2 * KEY_BLOCK,
     2 * PANEL,
-    queue_floats(TILE_ROWS + 6 * KEY_BLOCK),
-    TILE_ROWS,
-    2 * TILE_ROWS,
-    KEY_BLOCK * PANEL,
+    2 * PANEL,
+    queue_floats(3 * PANEL + 3 * TILE_ROWS // DECODE_ROWS * KEY_BLOCK),
+    2 * PANEL,
+    max(KEY_BLOCK * PANEL, LANES * MAX_DIM),  # queries are staged here too
     KEY_BLOCK * (MAX_DIM + MAX_ROPE_DIM + LANES),
     KEY_BLOCK * MAX_DIM,
     TILE_VALUES + TILE_ROWS * MAX_ROPE_DIM,
     2 * TILE_ROWS + TILE_VALUES,
-)
+)  # fmt: skip
 
 
 @inline
@@ -60,31 +60,53 @@ def head_offset(view: View, head: int) -> int:
 
 
 @routine
-def pack_queries(job: Job, tile: Tile, head: int, target: Floats, scratch: Floats) -> None:
-    """Transposes one KV head's queries into panels, and notes each row's token, counted from the first."""
-    attention, pairs, staged = job.attention, job.pairs != 0, scratch + KEYS
-    rope_start, words = key_words(job)
-    first_token, member = divmod(tile.first_row, attention.group)
-    token, base = 0, request_at(job, tile.request).first_token + first_token
-    for first in range(0, tile.rows, LANES):
-        for lane in range(LANES):
-            line = staged + lane * words
-            scratch[TOKENS + first + lane] = token
-            if first + lane >= tile.rows:
-                fill(line, words, 0.0)
-                continue
-            q_head = head * attention.group + member
-            start = locate(attention.q, tile.request, base + token, q_head, 0)
-            stage_row(attention.q, start, attention.head_dim, pairs, line)
-            if attention.rope_dim:
-                start = locate(attention.q_rope, tile.request, base + token, q_head, 0)
-                stage_row(attention.q_rope, start, attention.rope_dim, pairs, line + rope_start)
-            member += 1
-            if member == attention.group:
-                token, member = token + 1, 0
-        panel = first // PANEL * PANEL
-        width = min(PANEL, whole_vectors(tile.rows) - panel)
-        transpose(address_of(staged), words * WORD, words, target + panel * words + (first - panel), width)
+def find_rows(job: Job, tile: Tile, head: int, first_row: int, rows: int, view: View, found: Ints) -> None:
+    """Lists a panel's addresses in the queries or the outputs. The last is repeated to fill a vector."""
+    group, size = job.attention.group, view.kind & SIZE_MASK
+    token, member = divmod(first_row, group)
+    start = locate(view, tile.request, request_at(job, tile.request).first_token + token, head * group, 0)
+    for row in range(rows):
+        found[row] = start + member * view.head * size
+        member += 1
+        if member == group:
+            start, member = start + view.row * size, 0
+    for row in range(rows, whole_vectors(rows)):
+        found[row] = found[rows - 1]
+
+
+@inline
+def list_rows(job: Job, tile: Tile, panel: Panel, view: View, scratch: Floats) -> Ints:
+    found = as_ints(scratch + PANEL_ROWS)
+    find_rows(job, tile, panel.head, panel.first_row, panel.rows, view, found)
+    return found
+
+
+@routine
+def pack_rows(
+    view: View, found: Ints, rows: int, count: int, pairs: bool, target: Floats, staged: Floats
+) -> None:
+    """Transposes the listed rows of `count` elements into a panel of words."""
+    words, width = count_words(count, pairs), whole_vectors(rows)
+    for first in range(0, rows, LANES):
+        if not holds_words(view, pairs) or words % LANES:
+            for row in range(first, first + LANES):
+                line = staged + (min(row, rows - 1) - first) * whole_vectors(words)
+                if row < rows:
+                    stage_row(view, found[row], count, pairs, line)
+                found[row] = address_of(line)
+        for at in range(0, words, LANES):
+            transpose_listed(found + first, at * WORD, target + at * width + first, width)
+
+
+@inline
+def pack_queries(job: Job, tile: Tile, panel: Panel, target: Floats, scratch: Floats) -> None:
+    attention, pairs, staged = job.attention, job.pairs != 0, scratch + SCORES
+    found = list_rows(job, tile, panel, attention.q, scratch)
+    pack_rows(attention.q, found, panel.rows, attention.head_dim, pairs, target, staged)
+    if attention.rope_dim:
+        found = list_rows(job, tile, panel, attention.q_rope, scratch)
+        target = target + key_words(job)[0] * whole_vectors(panel.rows)
+        pack_rows(attention.q_rope, found, panel.rows, attention.rope_dim, pairs, target, staged)
 
 
 @inline
@@ -114,39 +136,29 @@ def find_keys(job: Job, tile: Tile, start: int, count: int, table: Ints) -> None
 
 
 @inline
-def _enqueue_heads(queue: Ints, view: View, start: int, tile: Tile, width: int) -> None:
+def _enqueue_heads(queue: Ints, view: View, rows: Ints, count: int, tile: Tile, width: int) -> None:
     size = width * (view.kind & SIZE_MASK)
-    if view.head == width:
-        enqueue(queue, start + tile.first_head * size, tile.heads * size)
-    else:
+    for key in range(count):
         for head in range(tile.first_head, tile.first_head + tile.heads):
-            enqueue(queue, start + head_offset(view, head), size)
+            enqueue(queue, rows[key] + head_offset(view, head), size)
 
 
 @routine
-def enqueue_keys(attention: Attention, tile: Tile, table: Ints, first: int, end: int, queue: Ints) -> None:
-    """Makes the queue those keys of a block, with their values, for all the tile's heads."""
-    clear(queue)
-    for key in range(first, end):
-        _enqueue_heads(queue, attention.k, table[KEY_ROWS + key], tile, attention.head_dim)
-        if attention.rope_dim:
-            _enqueue_heads(queue, attention.k_rope, table[ROPE_ROWS + key], tile, attention.rope_dim)
-        if attention.v.address != attention.k.address:
-            _enqueue_heads(queue, attention.v, table[VALUE_ROWS + key], tile, attention.value_dim)
+def enqueue_keys(attention: Attention, tile: Tile, table: Ints, count: int, queue: Ints) -> None:
+    """Queues keys from a block's table, with their values, for all the tile's heads."""
+    _enqueue_heads(queue, attention.k, table + KEY_ROWS, count, tile, attention.head_dim)
+    if attention.rope_dim:
+        _enqueue_heads(queue, attention.k_rope, table + ROPE_ROWS, count, tile, attention.rope_dim)
+    if attention.v.address != attention.k.address:
+        _enqueue_heads(queue, attention.v, table + VALUE_ROWS, count, tile, attention.value_dim)
 
 
-@routine
-def enqueue_rows(job: Job, tile: Tile, view: View, width: int, queue: Ints) -> None:
-    """Adds the tile's rows of the queries or the outputs to the queue."""
-    group, size = job.attention.group, width * (view.kind & SIZE_MASK)
-    token, member = divmod(tile.first_row, group)
-    token += request_at(job, tile.request).first_token
-    for _ in range(tile.rows):
-        for head in range(tile.first_head, tile.first_head + tile.heads):
-            enqueue(queue, locate(view, tile.request, token, head * group + member, 0), size)
-        member += 1
-        if member == group:
-            token, member = token + 1, 0
+@inline
+def enqueue_rows(job: Job, tile: Tile, panel: Panel, view: View, width: int, scratch: Floats) -> None:
+    """Queues a panel of the queries or the outputs."""
+    found = list_rows(job, tile, panel, view, scratch)
+    for row in range(panel.rows):
+        enqueue(as_ints(scratch + QUEUE), found[row], width * (view.kind & SIZE_MASK))
 
 
 @inline

@@ -1,23 +1,11 @@
-"""The softmax state of a tile's rows: how it starts, how splits merge, and how it becomes the output."""
+"""The softmax state of a panel's rows: how it starts, how splits merge, and how it becomes the output."""
 
-import math
-
-from .attention_operands import (
-    DECAYS,
-    Tile,
-)
+from .attention_operands import DECAYS, Panel, list_rows
 from .compiler import Floats, inline, routine
-from .elements import locate, read_float
-from .host import LANES
+from .elements import read_float
+from .host import LANES, PANEL
 from .packing import whole_vectors, write_row
-from .schedule import (
-    Attention,
-    Job,
-    request_address,
-    request_at,
-    state_floats,
-    visible_keys,
-)
+from .schedule import Attention, Job, Tile, request_address, request_at, state_floats, visible_keys
 from .softmax import merge_weights
 from .vectors import (
     INFINITY,
@@ -28,19 +16,22 @@ from .vectors import (
     increment,
     ints_at,
     load,
+    log2,
     splat,
     store,
+    where_less,
 )
 
 
 @inline
-def reset_state(attention: Attention, tile: Tile, head: int, takes_sinks: bool, state: Floats) -> None:
-    padded = whole_vectors(tile.rows)
+def start_softmax(attention: Attention, tile: Tile, panel: Panel, state: Floats) -> None:
+    """Sets the maxima and sums. The first product sets the values."""
+    padded = whole_vectors(panel.rows)
     fill(state, padded, -INFINITY)
-    fill(state + padded, padded + tile.rows * attention.value_dim, 0.0)
-    if takes_sinks:
-        for row in range(tile.rows):
-            q_head = head * attention.group + (tile.first_row + row) % attention.group
+    fill(state + padded, padded, 0.0)
+    if attention.sinks.kind and tile.split == 0:
+        for row in range(panel.rows):
+            q_head = panel.head * attention.group + (panel.first_row + row) % attention.group
             state[row], state[padded + row] = read_float(attention.sinks, 0, q_head) * LOG2_E, 1.0
 
 
@@ -60,27 +51,32 @@ def _merge_state(state: Floats, other: Floats, rows: int, value_dim: int, factor
 
 
 @routine
-def write_rows(job: Job, tile: Tile, head: int, state: Floats) -> None:
-    """Normalises one KV head's state into the outputs."""
+def write_panel(
+    job: Job, tile: Tile, head: int, first_row: int, rows: int, state: Floats, scratch: Floats
+) -> None:
+    """Normalises a panel's state into the outputs."""
     attention, request = job.attention, request_at(job, tile.request)
-    padded, value_dim, out = whole_vectors(tile.rows), attention.value_dim, attention.out
-    token, member = divmod(tile.first_row, attention.group)
-    for row in range(tile.rows):
-        q_head, total = head * attention.group + member, state[padded + row]
-        start, values = (
-            locate(out, tile.request, request.first_token + token, q_head, 0),
-            state + 2 * padded + row * value_dim,
-        )
+    padded, value_dim, group = whole_vectors(rows), attention.value_dim, attention.group
+    for at in range(0, rows, LANES):
+        total = load(state + padded + at)  # 0 without a key, else at least 1
+        lse = (load(state + at) + log2(total)) * attention.lse_scale
+        store(state + at, where_less(total, 0.5, -INFINITY, lse))
+        store(state + padded + at, where_less(total, 0.5, 0.0, splat(1.0) / total))
+
+    found = list_rows(job, tile, Panel(head, first_row, rows), attention.out, scratch)
+    first_token = request.first_token if attention.qo_indptr.kind else tile.request * request.q_len
+    lse_row = floats_at(attention.lse.address) + (first_token * attention.kv_heads + head) * group
+    token, member = divmod(first_row, group)
+    for row in range(rows):
+        factor, values = state[padded + row], state + 2 * padded + row * value_dim
         low, high = visible_keys(attention, request, token, token)
-        if low >= high or total == 0:
+        if low >= high or factor == 0:
             fill(values, value_dim, 0.0)  # a NaN that another row sees may have reached them
-        write_row(out, start, value_dim, values, 1 / total if total else 0.0)
-        if attention.lse:
-            first_token = request.first_token if attention.qo_indptr.kind else tile.request * request.q_len
-            place = (first_token + token) * attention.kv_heads * attention.group + q_head
-            floats_at(attention.lse)[place] = (state[row] + math.log2(total)) * attention.lse_scale
+        write_row(attention.out, found[row], value_dim, values, factor)
+        if attention.lse.kind:
+            lse_row[token * attention.kv_heads * group + member] = state[row]
         member += 1
-        if member == attention.group:
+        if member == group:
             token, member = token + 1, 0
 
 
@@ -92,8 +88,10 @@ def finish_splits(job: Job, tile: Tile, scratch: Floats) -> None:
         return
     size = state_floats(tile.rows, attention.value_dim)
     for head in range(attention.kv_heads):
-        state = floats_at(job.partials) + request.first_partial + head * size
-        for split in range(1, request.splits):
-            other = state + split * attention.kv_heads * size
-            _merge_state(state, other, tile.rows, attention.value_dim, scratch + DECAYS)
-        write_rows(job, tile, head, state)
+        for first in range(0, tile.rows, PANEL):
+            rows = min(PANEL, tile.rows - first)
+            state = floats_at(request.partials) + head * size + state_floats(first, attention.value_dim)
+            for split in range(1, request.splits):
+                other = state + split * attention.kv_heads * size
+                _merge_state(state, other, rows, attention.value_dim, scratch + DECAYS)
+            write_panel(job, tile, head, first, rows, state, scratch)

@@ -1,7 +1,7 @@
 """`x · weightᵀ + bias` for up to three weights at once: the core of all three projections."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
@@ -37,8 +37,9 @@ def project(
     weight_scales: Sequence[Tensor | None] = (None, None, None),
     panels: int = 0,
     x_scales: int = 0,
-) -> None:
-    """Fills each contiguous out with `x · weightᵀ + bias`.
+) -> Callable[..., None]:
+    """Fills each contiguous out with `x · weightᵀ + bias`. Returns a function that does so again, given x and
+    then each weight with its scale, bias and out.
 
     With `panels` and `x_scales`, x has been quantised into them, and weights without a scale are too, here.
     """
@@ -55,8 +56,6 @@ def project(
         first, bands = bands, bands - (-width // band)
         views = view(weight), view(weight_scales[at]), view(biases[at])
         parts[at] = _pack_projection(*views, target, width, first, bands)
-    if not (rows and bands):
-        return
 
     stages, task_rows, task_bands = False, rows, 1
     if not streams:
@@ -75,9 +74,8 @@ def project(
         view(x), panels, x_scales, rows, depth, pairs, streams, stages,
         band, bands, task_rows, task_bands, *parts,
     )  # fmt: skip
-    project_block(
-        job, -(-rows // task_rows) * -(-bands // task_bands), max(rows, LANES) * bands * band * depth
-    )
+    tasks, work = -(-rows // task_rows) * -(-bands // task_bands), max(rows, LANES) * bands * band * depth
+    return project_block(job, tasks, work)
 
 
 @functools.lru_cache(1024)

@@ -12,7 +12,7 @@ from .records import layout
 
 Record = TypeVar("Record", bound=tuple)
 
-SCRATCH_BYTES = 2 << 20  # for each worker
+SCRATCH_BYTES = (2 << 20) - CACHE_LINE  # for each worker, after a line that its kernel keeps
 SPARE_BYTES = 3 << 20  # for each calling thread
 
 
@@ -25,6 +25,9 @@ class Buffer:
         start = ctypes.addressof(ctypes.c_char.from_buffer(self._memory))  # type: ignore[arg-type]
         self._padding = -start % CACHE_LINE
         self.address = start + self._padding
+
+    def data_ptr(self) -> int:
+        return self.address
 
     def read(self, record: type[Record]) -> Record:
         """The record of numbers at the buffer's start."""
@@ -40,8 +43,8 @@ class _Scratch(threading.local):
         self.spare = Buffer(SPARE_BYTES)
 
     def reserve(self, workers: int) -> Buffer:
-        if self.buffer.size < workers * SCRATCH_BYTES:
-            self.buffer = Buffer(workers * SCRATCH_BYTES)
+        if self.buffer.size < workers * (CACHE_LINE + SCRATCH_BYTES):
+            self.buffer = Buffer(workers * (CACHE_LINE + SCRATCH_BYTES))
         return self.buffer
 
 

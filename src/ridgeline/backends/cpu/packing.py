@@ -5,7 +5,7 @@ import struct
 
 from llvmlite import ir
 
-from .compiler import FLOATS, INT, VOID, Floats, call, inline, primitive, routine
+from .compiler import FLOATS, INT, INTS, VOID, Floats, call, inline, primitive, routine
 from .elements import load_dense, locate, pair_along, read, store_dense, write
 from .host import HAS_BF16_DOT, LANES
 from .records import BF16, E4M3, FP32, SIZE_MASK, View
@@ -140,13 +140,10 @@ def zip_pairs(builder: ir.IRBuilder, first: ir.Value, second: ir.Value, target: 
         emit_store(builder, emit_offset(builder, target, start), emit_shuffle(builder, a, b, zipped))
 
 
-@primitive(VOID, INT, INT, FLOATS, INT)
-def _transpose_square(
-    builder: ir.IRBuilder, source: ir.Value, source_step: ir.Value, target: ir.Value, target_step: ir.Value
+def _emit_transposed(
+    builder: ir.IRBuilder, sources: list[ir.Value], target: ir.Value, target_step: ir.Value
 ) -> None:
-    rows = [
-        emit_load(builder, builder.add(source, builder.mul(i64(row), source_step))) for row in range(LANES)
-    ]
+    rows = [emit_load(builder, source) for source in sources]
     # Each round swaps one bit of the row number with the same bit of the lane number.
     for bit in (1 << power for power in range(LANES.bit_length() - 1)):
         low = [lane - bit + LANES if lane & bit else lane for lane in range(LANES)]
@@ -157,6 +154,23 @@ def _transpose_square(
         ]
     for row, vector in enumerate(rows):
         emit_store(builder, emit_offset(builder, target, builder.mul(i64(row), target_step)), vector)
+
+
+@primitive(VOID, INT, INT, FLOATS, INT)
+def _transpose_square(
+    builder: ir.IRBuilder, source: ir.Value, source_step: ir.Value, target: ir.Value, target_step: ir.Value
+) -> None:
+    sources = [builder.add(source, builder.mul(i64(row), source_step)) for row in range(LANES)]
+    _emit_transposed(builder, sources, target, target_step)
+
+
+@primitive(VOID, INTS, INT, FLOATS, INT)
+def transpose_listed(
+    builder: ir.IRBuilder, rows: ir.Value, offset: ir.Value, target: ir.Value, target_step: ir.Value
+) -> None:
+    """Turns the vector at `offset` from each of `LANES` addresses into a column."""
+    sources = [builder.add(builder.load(emit_offset(builder, rows, row)), offset) for row in range(LANES)]
+    _emit_transposed(builder, sources, target, target_step)
 
 
 @routine

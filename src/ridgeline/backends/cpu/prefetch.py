@@ -34,8 +34,9 @@ def clear(queue: Ints) -> None:
 @inline
 def enqueue(queue: Ints, address: int, size: int) -> None:
     end = queue[END]
-    queue[end], queue[end + 1] = address & -CACHE_LINE, address + size
-    queue[END], queue[BYTES] = end + 2, queue[BYTES] + size
+    if end == HEADER or queue[end - 1] != address:
+        queue[end], end = address & -CACHE_LINE, end + 2
+    queue[end - 1], queue[END], queue[BYTES] = address + size, end, queue[BYTES] + size
 
 
 @inline

@@ -2,7 +2,7 @@
 
 import functools
 import struct
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple, cast
 
 import numba
@@ -29,6 +29,16 @@ def layout(record: type) -> struct.Struct:
     codes: dict[type, str] = {int: "q", bool: "q", float: "d"}
     fields = record.__annotations__.values()
     return struct.Struct("".join(codes.get(kind) or f"{layout(kind).size}s" for kind in fields))
+
+
+def address_words(record: type, start: int = 0) -> Iterator[int]:
+    """Where each of the record's views keeps its address, in 64-bit words."""
+    if record is View:
+        yield start
+        return
+    for name, kind in record.__annotations__.items():
+        if issubclass(kind, tuple):
+            yield from address_words(kind, start + _dtype(record).fields[name][1] // 8)  # type: ignore[index]
 
 
 def packer(record: type) -> Callable[..., Any]:

@@ -8,12 +8,13 @@ The division ignores the number of threads, so results don't depend on it.
 
 from typing import NamedTuple
 
-from .compiler import Floats, inline
+from .compiler import Floats, inline, routine
 from .elements import read_index
-from .host import LANES
+from .host import CACHE_LINE, LANES
 from .packing import whole_vectors
 from .records import View, layout
 from .threads import Kernel, record_at
+from .tile import WORD
 from .vectors import ceil_div
 
 TILE_ROWS = 256  # query rows of a task; a row is one token of one head
@@ -31,18 +32,18 @@ class Attention(NamedTuple):
     """Queries and outputs are [request, token, head, ·]; keys and values [page, slot, head, ·]."""
 
     q: View
-    q_rope: View  # a second part of the queries and keys
     k: View
-    k_rope: View
     v: View
-    out: View
-    lse: int  # the address of contiguous floats, or 0
-    sinks: View
     qo_indptr: View  # without it, each request has `tokens` tokens
     kv_indptr: View  # into the rows of ragged keys, or into a flat page table
+    page_table: View
     kv_lens: View
     kv_starts: View
-    page_table: View
+    sinks: View
+    out: View
+    lse: View  # contiguous
+    q_rope: View  # a second part of the queries and keys
+    k_rope: View
     batch: int
     tokens: int
     kv_heads: int
@@ -61,10 +62,9 @@ class Attention(NamedTuple):
 
 
 class Job(NamedTuple):
+    plan: View  # a Summary, a Request for each request, then the partial results of splits
     attention: Attention
     pairs: bool
-    plan: int  # the address of a Summary, followed by a Request for each request
-    partials: int
 
 
 class Summary(NamedTuple):
@@ -75,7 +75,7 @@ class Summary(NamedTuple):
     highest: int
     tasks: int
     work: int
-    partial_floats: int
+    plan_bytes: int
     first_token: int
     end_token: int
 
@@ -95,7 +95,21 @@ class Request(NamedTuple):
     tile_rows: int
     task_heads: int
     splits: int
-    first_partial: int
+    partials: int  # an address
+
+
+class Tile(NamedTuple):
+    """A task: query rows of one request, for consecutive KV heads, over a range of keys."""
+
+    request: int
+    first_head: int
+    heads: int
+    first_row: int
+    rows: int
+    first_key: int
+    end_key: int
+    split: int
+    partial: int  # the address of a split's state, or 0
 
 
 SUMMARY_BYTES, REQUEST_BYTES = layout(Summary).size, layout(Request).size
@@ -104,7 +118,7 @@ _summary_at, _request_at = record_at(Summary), record_at(Request)
 
 @inline
 def request_address(job: Job, index: int) -> int:
-    return job.plan + SUMMARY_BYTES + index * REQUEST_BYTES
+    return job.plan.address + SUMMARY_BYTES + index * REQUEST_BYTES
 
 
 @inline
@@ -119,7 +133,7 @@ def tile_rows(attention: Attention) -> int:
 
 @inline
 def state_floats(rows: int, value_dim: int) -> int:
-    """The size of one KV head's softmax state: maxima, sums, then weighted values."""
+    """The size of one KV head's softmax state: for each panel, its maxima, sums and weighted values."""
     return 2 * whole_vectors(rows) + rows * value_dim
 
 
@@ -202,10 +216,9 @@ def _count_splits(keys: int, rows: int, wanted: int) -> int:
 
 @Kernel
 def schedule(job: Job, task: int, scratch: Floats) -> None:
-    attention, summary = job.attention, _summary_at(job.plan)
-    summary.bad_argument = summary.tasks = summary.partial_floats = summary.first_token = (
-        summary.end_token
-    ) = 0
+    attention, summary = job.attention, _summary_at(job.plan.address)
+    summary.bad_argument = summary.tasks = summary.first_token = summary.end_token = 0
+    summary.plan_bytes = ceil_div(SUMMARY_BYTES + attention.batch * REQUEST_BYTES, CACHE_LINE) * CACHE_LINE
     scores = 0
     for index in range(attention.batch):
         request = request_at(job, index)
@@ -227,14 +240,14 @@ def schedule(job: Job, task: int, scratch: Floats) -> None:
         request.task_heads = (
             min(attention.kv_heads, tile_rows(attention) // DECODE_ROWS) if rows <= DECODE_ROWS else 1
         )
-        request.splits, request.first_partial, request.finished_tasks = 1, summary.partial_floats, 0
+        request.splits, request.partials, request.finished_tasks = 1, job.plan.address + summary.plan_bytes, 0
         if tiles == 1:
             start, end = visible_keys(attention, request, 0, request.q_len - 1)
             wanted = ceil_div(shares * request.task_heads * _count_scores(attention, request), scores)
             request.splits = _count_splits(end - start, rows, wanted)
         if request.splits > 1:
-            summary.partial_floats += (
-                request.splits * attention.kv_heads * state_floats(rows, attention.value_dim)
+            summary.plan_bytes += (
+                request.splits * attention.kv_heads * state_floats(rows, attention.value_dim) * WORD
             )
         request.tile_rows = tile_rows(attention)
         if request.splits == 1 and 2 * attention.kv_heads * _count_scores(attention, request) > scores:
@@ -247,7 +260,7 @@ def schedule(job: Job, task: int, scratch: Floats) -> None:
 
 
 @inline
-def find_request(job: Job, task: int) -> int:
+def _find_request(job: Job, task: int) -> int:
     low, high = 0, job.attention.batch - 1
     while low < high:
         middle = (low + high + 1) >> 1
@@ -256,3 +269,26 @@ def find_request(job: Job, task: int) -> int:
         else:
             high = middle - 1
     return low
+
+
+@routine
+def find_tile(job: Job, task: int, tile: Tile) -> None:
+    attention, tile.request = job.attention, _find_request(job, task)
+    request = request_at(job, tile.request)
+    all_rows, height = request.q_len * attention.group, request.tile_rows
+    tiles = ceil_div(all_rows, height)
+    head_group, part = divmod(task - request.first_task, tiles * request.splits)
+    tile.split = split = part if request.splits > 1 else 0
+    tile.first_head = head_group * request.task_heads
+    tile.heads = min(request.task_heads, attention.kv_heads - tile.first_head)
+    tile.first_row = (tiles - 1 - (part - split)) * height  # causal tiles grow longer, and long ones go first
+    tile.rows = min(height, all_rows - tile.first_row)
+
+    last_token = (tile.first_row + tile.rows - 1) // attention.group
+    low, high = visible_keys(attention, request, tile.first_row // attention.group, last_token)
+    keys, size = max(high - low, 0), state_floats(tile.rows, attention.value_dim) * WORD
+    tile.first_key = low + keys * split // request.splits
+    tile.end_key = low + keys * (split + 1) // request.splits
+    tile.partial = 0
+    if request.splits > 1:
+        tile.partial = request.partials + (split * attention.kv_heads + tile.first_head) * size

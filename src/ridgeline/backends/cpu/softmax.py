@@ -7,7 +7,7 @@ state of a row is its largest score so far, the sum of `2^(score - largest)`, an
 from .compiler import Floats, inline
 from .elements import pair_across
 from .host import HAS_BF16_DOT, LANES
-from .vectors import INFINITY, Vector, exp2, load, maximum, splat, store, tanh, where_less
+from .vectors import INFINITY, Vector, exp2, lane_numbers, load, maximum, splat, store, tanh, where_less
 
 LOWEST = -3.4028234663852886e38
 
@@ -20,17 +20,17 @@ def cap_scores(scores: Floats, count: int, cap: float) -> None:
 
 
 @inline
-def hide_later_keys(scores: Floats, step: int, keys: int, last_seen: Vector, first_hidden: int) -> None:
-    """Masks the keys after each lane's `last_seen`. No lane hides one before `first_hidden`."""
-    for key in range(max(first_hidden, 0), keys):
-        store(scores + key * step, where_less(last_seen, key, -INFINITY, load(scores + key * step)))
-
-
-@inline
-def hide_earlier_keys(scores: Floats, step: int, keys: int, first_seen: Vector, always_seen: int) -> None:
-    """Masks the keys before each lane's `first_seen`. No lane hides one from `always_seen` on."""
-    for key in range(min(always_seen, keys)):
-        store(scores + key * step, where_less(key, first_seen, -INFINITY, load(scores + key * step)))
+def hide_unseen_keys(
+    scores: Floats, step: int, keys: int, row: int, group: int, earliest: int, latest: int
+) -> None:
+    """Masks a vector of rows, from `row`. Row r sees keys from `earliest` to `latest`, plus `r // group`."""
+    rows = lane_numbers() + row
+    for key in range(min(earliest + (row + LANES - 1) // group, keys)):
+        place = scores + key * step
+        store(place, where_less(rows, (key - earliest + 1) * group, load(place), -INFINITY))
+    for key in range(max(latest + row // group + 1, 0), keys):
+        place = scores + key * step
+        store(place, where_less(rows, (key - latest) * group, -INFINITY, load(place)))
 
 
 @inline

@@ -8,7 +8,7 @@ import ctypes
 import inspect
 import os
 import struct
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, Generic, NamedTuple, TypeVar
@@ -17,11 +17,13 @@ import torch
 from llvmlite import ir
 
 from .compiler import INT, VOID, Floats, Routine, inline, numba_type, primitive
+from .host import CACHE_LINE
 from .memory import SCRATCH_BYTES, scratches
-from .records import layout
-from .vectors import emit_pointer, floats_at, i8, increment, ints_at
+from .records import address_words, layout
+from .vectors import address_of, emit_pointer, floats_at, i8, increment, ints_at
 
 Job = TypeVar("Job", bound=tuple)
+Message = ctypes.Array[ctypes.c_int64]  # a team, then its job
 
 # Below this many multiply-adds, waking a second thread costs more than it saves.
 MIN_WORK_PER_THREAD = 1 << 20
@@ -36,10 +38,12 @@ class Team(NamedTuple):
     workers_started: int
     tasks_claimed: int
     tasks: int
+    workers: int
     scratch: int
 
 
-TEAM_BYTES = layout(Team).size
+TEAM_BYTES, _pack_team = layout(Team).size, layout(Team).pack_into
+NO_TASK = -1
 
 
 def record_at(record: type) -> Callable[[int], Any]:
@@ -53,28 +57,59 @@ def _bytes(record: type) -> ir.Type:
     return ir.ArrayType(i8, layout(record).size)
 
 
+_team_at = record_at(Team)
+
+
+@inline
+def _claim(team: int) -> int:
+    task = increment(ints_at(team) + 1)
+    return task if task < _team_at(team).tasks else NO_TASK
+
+
+@inline
+def claim_early(scratch: Floats) -> int:
+    """Lets a task take its successor, to fetch its data. It gets none if that could leave a worker idle."""
+    address = ints_at(address_of(scratch) - CACHE_LINE)[0]
+    team = _team_at(address)
+    return _claim(address) if team.tasks_claimed + team.workers <= team.tasks else NO_TASK
+
+
 class Kernel(Generic[Job]):
     """Decorates `run_task(job, task, scratch)`, where the job is a record and the scratch is the worker's."""
 
     def __init__(self, run_task: Callable[[Job, int, Floats], None]) -> None:
         job_type = next(iter(inspect.signature(run_task).parameters.values())).annotation
-        run, team_at, job_at = inline(run_task), record_at(Team), record_at(job_type)
+        run, job_at = inline(run_task), record_at(job_type)
 
-        def work(address: int) -> None:
-            team, counters = team_at(address), ints_at(address)
-            scratch = floats_at(team.scratch + increment(counters) * SCRATCH_BYTES)
-            while True:
-                task = increment(counters + 1)
-                if task >= team.tasks:
-                    return
-                run(job_at(address + TEAM_BYTES), task, scratch)
+        def work(team: int) -> None:
+            header = _team_at(team).scratch + increment(ints_at(team)) * (CACHE_LINE + SCRATCH_BYTES)
+            ints_at(header)[0] = team
+            task = _claim(team)
+            while task != NO_TASK:
+                run(job_at(team + TEAM_BYTES), task, floats_at(header + CACHE_LINE))
+                task = _claim(team)
 
         self._routine = Routine(work, run_task.__name__, VOID(INT))
-        self._layout = struct.Struct(layout(Team).format + layout(job_type).format)
-        self._message = ctypes.c_char * self._layout.size
+        self.pack = struct.Struct(f"{TEAM_BYTES}x{layout(job_type).format}").pack
+        self._message = ctypes.c_int64 * ((TEAM_BYTES + layout(job_type).size) // 8)
+        self._address_words = tuple(address_words(job_type, TEAM_BYTES // 8))
         self._entry: Any = None
 
-    def __call__(self, job: Job, tasks: int, work: int) -> None:
+    def __call__(self, job: Job, tasks: int, work: int) -> Callable[..., None]:
+        """Runs the tasks, and returns a function that runs them again on the tensors that it is given."""
+        packed = self.pack(*job)
+        self.run(self.bind(packed, ()), tasks, work)
+        return lambda *tensors: self.run(self.bind(packed, tensors), tasks, work)
+
+    def bind(self, packed: bytes, tensors: Iterable[Any]) -> Message:
+        """Points a packed job's views, in order, at these tensors. A None leaves its view as it is."""
+        message = self._message.from_buffer_copy(packed)
+        for word, tensor in zip(self._address_words, tensors):  # noqa: B905 - trailing views may be absent
+            if tensor is not None:
+                message[word] = tensor.data_ptr()
+        return message
+
+    def run(self, message: Message, tasks: int, work: int) -> None:
         """Runs the tasks. `work` is their cost in multiply-adds, which decides how many threads pay off."""
         if self._entry is None:
             self._entry = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(self._routine.address())
@@ -83,8 +118,7 @@ class Kernel(Generic[Job]):
             threads = torch.get_num_threads()
             workers = threads if _openmp else max(1, min(threads, tasks, work // MIN_WORK_PER_PYTHON_THREAD))
         scratch = scratches.reserve(workers)
-        message = self._message()
-        self._layout.pack_into(message, 0, 0, 0, tasks, scratch.address, *job)
+        _pack_team(message, 0, 0, 0, tasks, workers, scratch.address)
         if workers == 1:
             self._entry(message)
         elif _openmp:

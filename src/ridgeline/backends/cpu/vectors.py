@@ -231,6 +231,24 @@ def exp2(builder: ir.IRBuilder, x: ir.Value) -> ir.Value:
     return builder.select(builder.fcmp_ordered("<", x, filled(floats, -126)), filled(floats, 0), power)
 
 
+@primitive(VECTOR, VECTOR)
+def _exponent(builder: ir.IRBuilder, x: ir.Value) -> ir.Value:
+    """The power of two that is nearest in ratio to a positive normal number."""
+    above_root_half = builder.sub(builder.bitcast(x, words), filled(words, 0x3F3504F3))
+    return builder.sitofp(builder.ashr(above_root_half, filled(words, 23)), floats)
+
+
+@inline
+def log2(x: Vector) -> Vector:
+    """For x >= 1 or NaN, by the series of atanh."""
+    whole = _exponent(x)
+    rest = x * exp2(whole * -1.0)
+    ratio = (rest - 1.0) / (rest + 1.0)
+    square = ratio * ratio
+    series = fma(fma(fma(fma(square, 1 / 9, 1 / 7), square, 1 / 5), square, 1 / 3), square, 1.0)
+    return fma(ratio * series, 2 * LOG2_E, whole)
+
+
 @inline
 def tanh(x: Vector) -> Vector:
     square = x * x

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from .. import checks
-from ..dispatch import Op
+from ..dispatch import Op, Options
 
 
 def merge_attention(
@@ -18,13 +18,17 @@ def merge_attention(
     Outputs are `[..., D]` and lses fp32 `[...]`, in `lse_base` (2 or `math.e`). A part whose lse is -inf
     contributes nothing, whatever its output holds.
     """
+    out, lse = _OP((out_a, lse_a, out_b, lse_b), (lse_base,))
+    return out, lse
+
+
+def _check(out_a: Tensor, lse_a: Tensor, out_b: Tensor, lse_b: Tensor, lse_base: float) -> Options:
     shape = checks.tensor("out_a", out_a, checks.FLOATS, None)
-    checks.integer("width of out_a", shape[-1], 1)
+    checks.filled("width of out_a", shape[-1])
     checks.tensor("out_b", out_b, (out_a.dtype,), shape, out_a.device)
     checks.tensor("lse_a", lse_a, (torch.float32,), shape[:-1], out_a.device)
     checks.tensor("lse_b", lse_b, (torch.float32,), shape[:-1], out_a.device)
-    out, lse = _OP(out_a, lse_a, out_b, lse_b, checks.lse_scale(lse_base))
-    return out, lse
+    return (checks.lse_scale(lse_base),)
 
 
 def _allocate(out_a: Tensor, lse_a: Tensor, *others: Any) -> list[Tensor]:
@@ -51,6 +55,7 @@ def _fill(
 _OP = Op(
     "merge_attention(Tensor out_a, Tensor lse_a, Tensor out_b, Tensor lse_b, float lse_scale)",
     __name__,
+    _check,
     _allocate,
     _fill,
 )

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from .. import checks
-from ..dispatch import Op
+from ..dispatch import Op, Options, Repeat
 
 MAX_HEADS = 128
 LATENT_WIDTHS = (128, 256, 512)
@@ -57,6 +57,16 @@ def mla_decode(  # type: ignore[misc]
         lse_base: 2 or `math.e`.
         out: shaped like q_nope, to be overwritten and returned.
     """
+    tensors = (q_nope, q_pe, ckv_cache, kpe_cache, kv_indptr, kv_indices, block_table, kv_lens)
+    outputs = _OP(tensors, (sm_scale, lse_base, return_lse), out)
+    return (outputs[0], outputs[1]) if return_lse else outputs[0]
+
+
+def _check(
+    q_nope: Tensor, q_pe: Tensor, ckv_cache: Tensor, kpe_cache: Tensor,
+    kv_indptr: Tensor | None, kv_indices: Tensor | None, block_table: Tensor | None, kv_lens: Tensor | None,
+    sm_scale: float, lse_base: float, return_lse: bool, out: Tensor | None = None,
+) -> Options:  # fmt: skip
     shape = checks.tensor("q_nope", q_nope, checks.FLOATS, None)
     if len(shape) not in (3, 4):
         raise ValueError(f"q_nope: expected shape [B, H, latent] or [B, n, H, latent], got {list(shape)}")
@@ -69,7 +79,7 @@ def mla_decode(  # type: ignore[misc]
         "ckv_cache", ckv_cache, dtype, ("pages", "page_size", shape[-1]), device
     )
     checks.tensor("kpe_cache", kpe_cache, dtype, (pages, page_size, rope), device)
-    checks.integer("page size of ckv_cache", page_size, 1)
+    checks.filled("page size of ckv_cache", page_size)
 
     if block_table is None:
         checks.present("without a block_table", kv_indptr=kv_indptr, kv_indices=kv_indices)
@@ -84,11 +94,7 @@ def mla_decode(  # type: ignore[misc]
         checks.present("with a block_table or a page size over 1", kv_lens=kv_lens)
     checks.flag("return_lse", return_lse)
     checks.output(out, shape, q_nope)
-
-    indices = (kv_indptr, kv_indices, block_table, kv_lens)
-    options = (checks.number("sm_scale", sm_scale), checks.lse_scale(lse_base), return_lse)
-    outputs = _OP(q_nope, q_pe, ckv_cache, kpe_cache, *indices, *options, out=out)
-    return (outputs[0], outputs[1]) if return_lse else outputs[0]
+    return checks.number("sm_scale", sm_scale), checks.lse_scale(lse_base), return_lse
 
 
 def _allocate(q_nope: Tensor, *others: Any, out: Tensor | None = None) -> list[Tensor]:
@@ -98,8 +104,8 @@ def _allocate(q_nope: Tensor, *others: Any, out: Tensor | None = None) -> list[T
     return [out, q_nope.new_empty(*rows, dtype=torch.float32)] if others[-1] else [out]
 
 
-def _fill(backend: ModuleType, outputs: list[Tensor], *arguments: Any) -> None:
-    backend.mla_decode(*arguments[:-1], outputs[0], outputs[1] if arguments[-1] else None)
+def _fill(backend: ModuleType, outputs: list[Tensor], *arguments: Any) -> Repeat | None:
+    return backend.mla_decode(*arguments[:-1], outputs[0], outputs[1] if arguments[-1] else None)
 
 
 _OP = Op(
@@ -107,6 +113,7 @@ _OP = Op(
     "Tensor? kv_indices, Tensor? block_table, Tensor? kv_lens, float sm_scale, float lse_scale, "
     "bool return_lse)",
     __name__,
+    _check,
     _allocate,
     _fill,
 )

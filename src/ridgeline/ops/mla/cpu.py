@@ -1,9 +1,11 @@
 """MLA decode on the CPU: attention with one KV head, whose key is `[ckv, kpe]` and whose value is `ckv`."""
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 
-from ...backends.cpu.attention import attend
+from ...backends.cpu.attention import prepare
 from ...backends.cpu.records import ABSENT, KINDS, View, view, view_of
 from ...backends.cpu.schedule import NO_WINDOW, Attention
 
@@ -21,7 +23,7 @@ def mla_decode(
     lse_scale: float,
     out: Tensor,
     lse: Tensor | None,
-) -> None:
+) -> Callable[..., None]:
     batch, *tokens, heads, latent_dim = q_nope.shape
     view_rows = view if tokens else _view_one_token
     pages, page_size, rope_dim = kpe_cache.shape
@@ -34,7 +36,7 @@ def mla_decode(
         k_rope=_view_cache(kpe_cache),
         v=latents,
         out=view_rows(out),
-        lse=0 if lse is None else lse.data_ptr(),
+        lse=view(lse),
         sinks=ABSENT,
         qo_indptr=ABSENT,
         kv_indptr=view(kv_indptr),
@@ -57,7 +59,32 @@ def mla_decode(
         softcap=0.0,
         lse_scale=lse_scale,
     )
-    attend(attention, q_nope.dtype == torch.bfloat16, "block_table" if kv_indices is None else "kv_indices")
+    attend = prepare(
+        attention, q_nope.dtype == torch.bfloat16, "block_table" if kv_indices is None else "kv_indices"
+    )
+
+    def repeat(
+        q: Tensor, q_pe: Tensor, ckv: Tensor, kpe: Tensor, indptr: Tensor | None, indices: Tensor | None,
+        table: Tensor | None, lens: Tensor | None, out: Tensor, lse: Tensor | None = None,
+    ) -> None:  # fmt: skip
+        attend(
+            q,
+            ckv,
+            ckv,
+            None,
+            indptr,
+            table if indices is None else indices,
+            lens,
+            None,
+            None,
+            out,
+            lse,
+            q_pe,
+            kpe,
+        )
+
+    repeat(q_nope, q_pe, ckv_cache, kpe_cache, kv_indptr, kv_indices, block_table, kv_lens, out, lse)
+    return repeat
 
 
 def _view_one_token(rows: Tensor) -> View:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from .. import checks
-from ..dispatch import Op
+from ..dispatch import Op, Options, Repeat
 
 MAX_SOFTCAP = 10**18  # the kernels scale a cap and its reciprocal, which must stay within fp32
 MAX_HEAD_DIM = 256
@@ -64,23 +64,44 @@ def ragged_prefill(  # type: ignore[misc]
         lse_base: 2 or `math.e`.
         out: `[Tq, Hq, Dv]`, to be overwritten and returned.
     """
+    is_square = kv_indptr is None and block_table is None
+    tensors = (
+        q,
+        k,
+        v,
+        qo_indptr,
+        qo_indptr if is_square else kv_indptr,
+        block_table,
+        kv_lens,
+        kv_starts,
+        sinks,
+    )
+    outputs = _OP(tensors, (is_square, causal, sm_scale, window_left, softcap, lse_base, return_lse), out)
+    return (outputs[0], outputs[1]) if return_lse else outputs[0]
+
+
+def _check(
+    q: Tensor, k: Tensor, v: Tensor, qo_indptr: Tensor, kv_indptr: Tensor | None, block_table: Tensor | None,
+    kv_lens: Tensor | None, kv_starts: Tensor | None, sinks: Tensor | None,
+    is_square: bool, causal: bool, sm_scale: float | None, window_left: int | None, softcap: float | None,
+    lse_base: float, return_lse: bool, out: Tensor | None = None,
+) -> Options:  # fmt: skip
     tokens, heads, head_dim = checks.tensor("q", q, checks.FLOATS, ("Tq", "Hq", "D"))
     device, dtype = q.device, (q.dtype,)
     (bounds,) = checks.tensor("qo_indptr", qo_indptr, checks.INDICES, ("B + 1",), device)
-    checks.integer("length of qo_indptr", bounds, 1)
+    checks.filled("length of qo_indptr", bounds)
     if block_table is None:
         checks.absent("without a block_table", kv_lens=kv_lens, kv_starts=kv_starts)
         *slots, kv_heads, _ = checks.tensor("k", k, dtype, ("Tk", "Hkv", head_dim), device)
-        if kv_indptr is not None:
-            checks.tensor("kv_indptr", kv_indptr, checks.INDICES, (bounds,), device)
-        else:
-            kv_indptr = qo_indptr
+        if is_square:
             checks.tensor("k (with no kv_indptr)", k, dtype, (tokens, "Hkv", head_dim))
+        else:
+            checks.tensor("kv_indptr", kv_indptr, checks.INDICES, (bounds,), device)
     else:
         checks.absent("with a block_table", kv_indptr=kv_indptr)
         checks.present("with a block_table", kv_lens=kv_lens)
         *slots, kv_heads, _ = checks.tensor("k", k, dtype, ("pages", "page_size", "Hkv", head_dim), device)
-        checks.integer("page size of k", slots[1], 1)
+        checks.filled("page size of k", slots[1])
         checks.tensor("block_table", block_table, checks.INDICES, (bounds - 1, "n"), device)
         checks.tensor("kv_lens", kv_lens, checks.INDICES, (bounds - 1,), device)
         if kv_starts is not None:
@@ -108,11 +129,7 @@ def ragged_prefill(  # type: ignore[misc]
     if sinks is not None:
         checks.tensor("sinks", sinks, checks.FLOATS, (heads,), device)
     checks.output(out, (tokens, heads, value_dim), q)
-
-    indices = (qo_indptr, kv_indptr, block_table, kv_lens, kv_starts)
-    options = (sinks, causal, sm_scale, window_left, softcap, checks.lse_scale(lse_base), return_lse)
-    outputs = _OP(q, k, v, *indices, *options, out=out)
-    return (outputs[0], outputs[1]) if return_lse else outputs[0]
+    return causal, sm_scale, window_left, softcap, checks.lse_scale(lse_base), return_lse
 
 
 def _allocate(q: Tensor, k: Tensor, v: Tensor, *others: Any, out: Tensor | None = None) -> list[Tensor]:
@@ -122,12 +139,12 @@ def _allocate(q: Tensor, k: Tensor, v: Tensor, *others: Any, out: Tensor | None 
     return [out, q.new_empty(tokens, heads, dtype=torch.float32)] if others[-1] else [out]
 
 
-def _fill(backend: ModuleType, outputs: list[Tensor], q: Tensor, *others: Any) -> None:
+def _fill(backend: ModuleType, outputs: list[Tensor], q: Tensor, *others: Any) -> Repeat | None:
     *inputs, sm_scale, window_left, softcap, lse_scale, return_lse = others
     if sm_scale is None:
         sm_scale = 1 / math.sqrt(q.shape[-1])
     lse = outputs[1] if return_lse else None
-    backend.ragged_prefill(q, *inputs, sm_scale, window_left, softcap, lse_scale, outputs[0], lse)
+    return backend.ragged_prefill(q, *inputs, sm_scale, window_left, softcap, lse_scale, outputs[0], lse)
 
 
 _OP = Op(
@@ -135,6 +152,7 @@ _OP = Op(
     "Tensor? kv_lens, Tensor? kv_starts, Tensor? sinks, bool causal, float? sm_scale, SymInt? window_left, "
     "float? softcap, float lse_scale, bool return_lse)",
     __name__,
+    _check,
     _allocate,
     _fill,
 )

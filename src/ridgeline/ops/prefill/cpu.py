@@ -1,13 +1,17 @@
 """Ragged prefill on the CPU."""
 
 import math
+from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from ...backends.cpu.attention import attend
+from ...backends.cpu.attention import prepare
 from ...backends.cpu.records import ABSENT, view
 from ...backends.cpu.schedule import NO_WINDOW, Attention
+
+INPUTS = Attention._fields.index("out")
 
 
 def ragged_prefill(
@@ -27,7 +31,7 @@ def ragged_prefill(
     lse_scale: float,
     out: Tensor,
     lse: Tensor | None,
-) -> None:
+) -> Callable[..., None]:
     tokens, heads, head_dim = q.shape
     v_shape = v.shape
     attention = Attention(
@@ -37,7 +41,7 @@ def ragged_prefill(
         k_rope=ABSENT,
         v=view(v),
         out=view(out),
-        lse=0 if lse is None else lse.data_ptr(),
+        lse=view(lse),
         sinks=view(sinks),
         qo_indptr=view(qo_indptr),
         kv_indptr=view(kv_indptr),
@@ -60,9 +64,14 @@ def ragged_prefill(
         softcap=softcap or 0.0,
         lse_scale=lse_scale,
     )
-    owned = attend(attention, q.dtype == torch.bfloat16, "block_table")
-    if owned.end_token - owned.first_token < tokens:
-        for unowned in (slice(owned.first_token), slice(owned.end_token, None)):
-            out[unowned] = 0
-            if lse is not None:
-                lse[unowned] = -math.inf
+    attend = prepare(attention, q.dtype == torch.bfloat16, "block_table")
+
+    def repeat(*tensors: Any) -> None:
+        owned = attend(*tensors)
+        if owned.end_token - owned.first_token < tokens:
+            for output, nothing in zip(tensors[INPUTS:], (0, -math.inf), strict=False):
+                if output is not None:
+                    output[: owned.first_token] = output[owned.end_token :] = nothing
+
+    repeat(q, k, v, qo_indptr, kv_indptr, block_table, kv_lens, kv_starts, sinks, out, lse)
+    return repeat

@@ -6,7 +6,7 @@ from typing import Any
 from torch import Tensor
 
 from .. import checks
-from ..dispatch import Op, as_rows
+from ..dispatch import Op, Options, Repeat, on_rows
 
 
 def qkv_projection(
@@ -24,17 +24,19 @@ def qkv_projection(
 
     `x` is `[..., K]`, each weight `[N, K]` as in `nn.Linear` and each bias `[N]`, with N = heads · head_dim.
     """
-    head_dim = check_input(x, head_dim)
-    dtype = (x.dtype,)
-    check_projection("q", x, q_weight, dtype, q_bias, head_dim)
-    check_projection("k", x, k_weight, dtype, k_bias, head_dim)
-    check_projection("v", x, v_weight, dtype, v_bias, head_dim)
-    q, k, v = _OP(x, q_weight, k_weight, v_weight, head_dim, q_bias, k_bias, v_bias)
+    q, k, v = _OP((x, q_weight, k_weight, v_weight, q_bias, k_bias, v_bias), (head_dim,))
     return q, k, v
 
 
+def _check(x: Tensor, *others: Any) -> Options:
+    head_dim = check_input(x, others[-1])
+    for name, weight, bias in zip("qkv", others[:3], others[3:6], strict=True):
+        check_projection(name, x, weight, (x.dtype,), bias, head_dim)
+    return (head_dim,)
+
+
 def check_input(x: Tensor, head_dim: int) -> int:
-    checks.integer("width of x", checks.tensor("x", x, checks.FLOATS, None)[-1], 1)
+    checks.filled("width of x", checks.tensor("x", x, checks.FLOATS, None)[-1])
     return checks.integer("head_dim", head_dim, 1)
 
 
@@ -50,19 +52,21 @@ def check_projection(
         checks.tensor(f"{name}_bias", bias, (x.dtype,), (rows,), x.device)
 
 
-def allocate_heads(x: Tensor, q: Tensor, k: Tensor, v: Tensor, head_dim: int, *others: Any) -> list[Tensor]:
-    *tokens, _ = x.shape
+def allocate_heads(x: Tensor, q: Tensor, k: Tensor, v: Tensor, *others: Any) -> list[Tensor]:
+    """The last argument is `head_dim`."""
+    (*tokens, _), head_dim = x.shape, others[-1]
     return [x.new_empty(*tokens, weight.shape[0] // head_dim, head_dim) for weight in (q, k, v)]
 
 
-def _fill(backend: ModuleType, outputs: list[Tensor], x: Tensor, *others: Any) -> None:
-    backend.qkv_projection(as_rows(x), others[:3], others[4:], tuple(outputs))
+def _fill(backend: ModuleType, outputs: list[Tensor], x: Tensor, *others: Any) -> Repeat | None:
+    return on_rows(backend.qkv_projection, x, others[:3], others[3:6], tuple(outputs))
 
 
 _OP = Op(
-    "qkv_projection(Tensor x, Tensor q_weight, Tensor k_weight, Tensor v_weight, SymInt head_dim, "
-    "Tensor? q_bias, Tensor? k_bias, Tensor? v_bias)",
+    "qkv_projection(Tensor x, Tensor q_weight, Tensor k_weight, Tensor v_weight, "
+    "Tensor? q_bias, Tensor? k_bias, Tensor? v_bias, SymInt head_dim)",
     __name__,
+    _check,
     allocate_heads,
     _fill,
 )

@@ -1,5 +1,7 @@
 """The query, key and value projections on the CPU."""
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 
@@ -10,7 +12,7 @@ from ...backends.cpu.matmul_operands import FEW_ROWS
 
 def qkv_projection(
     x: Tensor, weights: tuple[Tensor, ...], biases: tuple[Tensor | None, ...], outs: tuple[Tensor, ...]
-) -> None:
+) -> Callable[..., None] | None:
     if HAS_MATRIX_UNIT and _suits_onednn(x, weights):
         with torch.no_grad():
             for weight, bias, out in zip(weights, biases, outs, strict=True):
@@ -19,8 +21,11 @@ def qkv_projection(
                     torch.mm(x, weight.T, out=rows)
                 else:
                     torch.addmm(bias, x, weight.T, out=rows)
-    else:
-        project(x, weights, biases, outs)
+        return None
+    repeat = project(x, weights, biases, outs)
+    return lambda x, wq, wk, wv, bq, bk, bv, q, k, v: repeat(
+        x, wq, None, bq, q, wk, None, bk, k, wv, None, bv, v
+    )
 
 
 def _suits_onednn(x: Tensor, weights: tuple[Tensor, ...]) -> bool:

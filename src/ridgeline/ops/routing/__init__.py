@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from .. import checks
-from ..dispatch import Op, as_rows
+from ..dispatch import Op, Options, Repeat, on_rows
 from .rule import Routing, Rule
 
 MAX_EXPERTS = 1024
@@ -31,11 +31,8 @@ def route_experts(
 
     `weight` and `bias` may be fp32 beside a narrower x, and keep their precision.
     """
-    width = checks.integer("width of x", checks.tensor("x", x, checks.FLOATS, None)[-1], 1)
-    experts, _ = checks.tensor("weight", weight, checks.FLOATS, ("E", width), x.device)
-    checks.integer("experts of weight", experts, 1, MAX_EXPERTS)
     options = (top_k, num_groups, top_groups, scale, scoring, group_score, renormalize, ids_dtype)
-    weights, ids = _ROUTE(x, weight, bias, *_check_options(experts, bias, x.device, *options))
+    weights, ids = _ROUTE((x, weight, bias), options)
     return Routing(weights, ids)
 
 
@@ -69,11 +66,22 @@ def grouped_topk(
     Returns:
         fp32 `weights` and `ids`, both `[..., top_k]`, in a deterministic order.
     """
+    options = (top_k, num_groups, top_groups, scale, scoring, group_score, renormalize, ids_dtype)
+    weights, ids = _SELECT((logits, bias), options)
+    return Routing(weights, ids)
+
+
+def _check_route(x: Tensor, weight: Tensor, bias: Tensor | None, *options: Any) -> Options:
+    width = checks.filled("width of x", checks.tensor("x", x, checks.FLOATS, None)[-1])
+    experts, _ = checks.tensor("weight", weight, checks.FLOATS, ("E", width), x.device)
+    checks.integer("experts of weight", experts, 1, MAX_EXPERTS)
+    return _check_options(experts, bias, x.device, *options)
+
+
+def _check_select(logits: Tensor, bias: Tensor | None, *options: Any) -> Options:
     experts = checks.tensor("logits", logits, checks.FLOATS, None)[-1]
     checks.integer("experts of logits", experts, 1, MAX_EXPERTS)
-    options = (top_k, num_groups, top_groups, scale, scoring, group_score, renormalize, ids_dtype)
-    weights, ids = _SELECT(logits, bias, *_check_options(experts, bias, logits.device, *options))
-    return Routing(weights, ids)
+    return _check_options(experts, bias, logits.device, *options)
 
 
 def _check_options(
@@ -88,7 +96,7 @@ def _check_options(
     group_score: str,
     renormalize: bool,
     ids_dtype: torch.dtype,
-) -> tuple[Any, ...]:
+) -> Options:
     """Returns the fields of a `Rule`, then `ids_dtype`."""
     if bias is not None:
         checks.tensor("bias", bias, checks.FLOATS, (experts,), device)
@@ -115,19 +123,19 @@ def _allocate(x: Tensor, *others: Any) -> list[Tensor]:
 
 def _route(
     backend: ModuleType, outputs: list[Tensor], x: Tensor, weight: Tensor, bias: Tensor | None, *options: Any
-) -> None:
-    backend.route_experts(as_rows(x), weight, bias, Rule(*options[:-1]), *outputs)
+) -> Repeat | None:
+    return on_rows(backend.route_experts, x, weight, bias, Rule(*options[:-1]), *outputs)
 
 
 def _select(
     backend: ModuleType, outputs: list[Tensor], logits: Tensor, bias: Tensor | None, *options: Any
-) -> None:
-    backend.grouped_topk(as_rows(logits), bias, Rule(*options[:-1]), *outputs)
+) -> Repeat | None:
+    return on_rows(backend.grouped_topk, logits, bias, Rule(*options[:-1]), *outputs)
 
 
 _OPTIONS = (
     "Tensor? bias, SymInt top_k, SymInt num_groups, SymInt top_groups, float scale, bool softmax, bool top2, "
     "bool renormalize, ScalarType ids_dtype"
 )
-_ROUTE = Op(f"route_experts(Tensor x, Tensor weight, {_OPTIONS})", __name__, _allocate, _route)
-_SELECT = Op(f"grouped_topk(Tensor logits, {_OPTIONS})", __name__, _allocate, _select)
+_ROUTE = Op(f"route_experts(Tensor x, Tensor weight, {_OPTIONS})", __name__, _check_route, _allocate, _route)
+_SELECT = Op(f"grouped_topk(Tensor logits, {_OPTIONS})", __name__, _check_select, _allocate, _select)

@@ -1,5 +1,6 @@
 """Expert routing on the CPU: fp32 logits a slab at a time, then a choice with one token in each lane."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
@@ -9,9 +10,9 @@ from ...backends.cpu.compiler import Floats, inline
 from ...backends.cpu.elements import locate, store_index
 from ...backends.cpu.host import LANES, PANEL
 from ...backends.cpu.matmul import project
-from ...backends.cpu.memory import carve
+from ...backends.cpu.memory import borrow, carve
 from ...backends.cpu.packing import stage_bias, stage_row, transpose, whole_vectors
-from ...backends.cpu.records import KINDS, SIZE_MASK, View, packer, view
+from ...backends.cpu.records import SIZE_MASK, View, packer, view
 from ...backends.cpu.threads import ELEMENT_WORK, Kernel
 from ...backends.cpu.tile import WORD
 from ...backends.cpu.vectors import (
@@ -45,12 +46,11 @@ _pack_rule = packer(Rule)
 class Choice(NamedTuple):
     logits: View
     bias: View
+    weights: View  # contiguous, like the ids
+    ids: View
     rule: Rule
     tokens: int
     experts: int
-    weights: int
-    ids: int
-    ids_kind: int
 
 
 @inline
@@ -117,8 +117,10 @@ def _write_choice(job: Choice, first: int, tokens: int, scratch: Floats) -> None
         store(scratch + PLACES, place)
         for lane in range(tokens):
             target = (first + lane) * rule.top_k + int(scratch[PLACES + lane])
-            floats_at(job.weights)[target] = weights[at + lane]
-            store_index(job.ids + target * (job.ids_kind & SIZE_MASK), job.ids_kind, int(ids[at + lane]))
+            floats_at(job.weights.address)[target] = weights[at + lane]
+            store_index(
+                job.ids.address + target * (job.ids.kind & SIZE_MASK), job.ids.kind, int(ids[at + lane])
+            )
 
 
 @Kernel
@@ -142,30 +144,30 @@ def choose_experts(job: Choice, task: int, scratch: Floats) -> None:
 
 def route_experts(
     x: Tensor, weight: Tensor, bias: Tensor | None, rule: Rule, weights: Tensor, ids: Tensor
-) -> None:
-    tokens = x.shape[0]
-    slabs = -(-tokens // SLAB_TOKENS)
-    slab = min(tokens, -(-tokens // (slabs * PANEL)) * PANEL)
-    logits = x.new_empty((slab, weight.shape[0]), dtype=torch.float32)
-    for first in range(0, tokens, slab):
-        project(x if slabs == 1 else x[first : first + slab], (weight,), (None,), (logits,))
-        _choose(logits, bias, rule, weights, ids, first, min(slab, tokens - first))
-
-
-def grouped_topk(logits: Tensor, bias: Tensor | None, rule: Rule, weights: Tensor, ids: Tensor) -> None:
-    _choose(logits, bias, rule, weights, ids, 0, logits.shape[0])
-
-
-def _choose(
-    logits: Tensor, bias: Tensor | None, rule: Rule, weights: Tensor, ids: Tensor, first: int, tokens: int
-) -> None:
-    """Routes the first `tokens` rows of the logits into the outputs, from their row `first`."""
-    experts, skipped = logits.shape[1], first * rule.top_k
-    weights_at, ids_at = (
-        weights.data_ptr() + skipped * weights.itemsize,
-        ids.data_ptr() + skipped * ids.itemsize,
+) -> Callable[..., None] | None:
+    tokens, experts = x.shape[0], weight.shape[0]
+    if tokens > SLAB_TOKENS:
+        slab = -(-tokens // (-(-tokens // SLAB_TOKENS) * PANEL)) * PANEL
+        for rows in (slice(first, first + slab) for first in range(0, tokens, slab)):
+            route_experts(x[rows], weight, bias, rule, weights[rows], ids[rows])
+        return None
+    logits = x.new_empty(tokens, experts, dtype=torch.float32)
+    multiply, choose = (
+        project(x, (weight,), (None,), (logits,)),
+        grouped_topk(logits, bias, rule, weights, ids),
     )
-    job = Choice(
-        view(logits), view(bias), _pack_rule(*rule), tokens, experts, weights_at, ids_at, KINDS[ids.dtype]
-    )
-    choose_experts(job, -(-tokens // LANES), tokens * experts * 4 * ELEMENT_WORK)
+
+    def repeat(x: Tensor, weight: Tensor, *others: Tensor | None) -> None:
+        logits = borrow(tokens * experts * WORD)
+        multiply(x, weight, None, None, logits)
+        choose(logits, *others)
+
+    return repeat
+
+
+def grouped_topk(
+    logits: Tensor, bias: Tensor | None, rule: Rule, weights: Tensor, ids: Tensor
+) -> Callable[..., None]:
+    tokens, experts = logits.shape
+    job = Choice(view(logits), view(bias), view(weights), view(ids), _pack_rule(*rule), tokens, experts)
+    return choose_experts(job, -(-tokens // LANES), tokens * experts * 4 * ELEMENT_WORK)
