@@ -55,6 +55,9 @@ def test_compiles_and_fits(name, capability):
             return
         CALLS[name]()
     assert kernels
+    if name in ("prefill-fp32", "prefill-fp32-256", "mla-fp32"):
+        # Each operand is held in two pieces, so a poor tile spills hundreds of times.
+        assert kernels[0].spills <= 32
     assert max(kernel.shared_memory for kernel in kernels) <= gpu.shared_memory
 
 

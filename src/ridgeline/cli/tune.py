@@ -1,48 +1,48 @@
 """`ridgeline tune`."""
 
 import json as json_module
-import multiprocessing
 import os
-import signal
 import time
+from contextlib import closing
 from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
-from rich.console import Console
 from rich.table import Table
+
+from .errors import in_one_line
+from .options import Suites
 
 if TYPE_CHECKING:
     from ..backends.gpu.tables import Choice
     from ..tuning.search import Trial
 
-MAX_COMPILERS = 16
-BYTES_PER_COMPILER = 4 * 2**30  # each holds a CUDA context and a case's inputs
+MAX_WORKERS = 16
+BYTES_PER_WORKER = 4 * 2**30  # each holds a CUDA context and a case's inputs
 
 
 def tune(
-    suites: Annotated[
-        list[str] | None,
-        typer.Argument(metavar="[SUITE]...", help="prefill, mla, qkv, routing, fp8 (default: all)."),
-    ] = None,
-    seconds: Annotated[float, typer.Option(min=1, help="The time budget for all suites together.")] = 600,
+    suites: Suites = None,
+    seconds: Annotated[
+        float, typer.Option(min=1, metavar="N", help="The time budget for all suites together.")
+    ] = 600,
     wide: Annotated[bool, typer.Option("--wide", help="Tune the shapes of other models too.")] = False,
     hopper: Annotated[
         bool, typer.Option("--hopper", help="On sm_90, try the warp-specialised Gluon kernels too.")
     ] = False,
-    device: Annotated[str, typer.Option(help="cuda or cuda:N.")] = "cuda",
+    device: Annotated[str, typer.Option(metavar="NAME", help="cuda or cuda:N.")] = "cuda",
     folder: Annotated[
-        Path | None, typer.Option(file_okay=False, help="Save the table here, not in the user's cache.")
+        Path | None,
+        typer.Option(file_okay=False, metavar="DIR", help="Save the table here, not in the user's cache."),
     ] = None,
-    json: Annotated[Path | None, typer.Option(dir_okay=False, help="Save every measurement.")] = None,
+    json: Annotated[
+        Path | None, typer.Option(dir_okay=False, metavar="FILE", help="Save every measurement.")
+    ] = None,
 ) -> None:
-    """Search launch configurations on this GPU, and keep the fastest that give right answers."""
-    try:
+    """Find the fastest right launch configurations for this GPU."""
+    with in_one_line():
         _tune(suites or [], time.monotonic() + seconds, wide, hopper, device, folder, json)
-    except (OSError, ValueError) as error:
-        typer.echo(f"error: {error}", err=True)
-        raise typer.Exit(2) from None
 
 
 def _tune(
@@ -58,6 +58,8 @@ def _tune(
 
     from ..harness.device import select_device
     from ..harness.gpu_timer import GpuTimer
+    from ..harness.terminal import make_console, say
+    from ..harness.timer import one_line
     from ..suites import select_cases
 
     device = select_device(device_name)
@@ -68,29 +70,36 @@ def _tune(
     from ..backends.gpu import tables
     from ..backends.gpu.device import describe
     from ..tuning.search import Search, choose_winners
+    from ..tuning.workers import Workers
 
-    gpu, folder, log, console = describe(device), folder or tables.user_folder(), [], Console()
+    gpu, folder, log, console = describe(device), folder or tables.user_folder(), [], make_console()
     if hopper and not gpu.runs_hopper_kernels:
         raise ValueError(f"--hopper: expected an sm_90 GPU, got {gpu.name} (sm_{gpu.capability})")
     # An unwritable path should fail now, not minutes later.
-    tables.save(folder, gpu, [])
+    path = tables.save(folder, gpu, [])
     if json is not None:
         json.touch()
-    room = torch.cuda.mem_get_info(device)[0] // BYTES_PER_COMPILER - 4
-    workers = max(1, min(os.cpu_count() or 1, MAX_COMPILERS, room))
-    leave_ctrl_c_to_us = (signal.signal, (signal.SIGINT, signal.SIG_IGN))
-    with multiprocessing.get_context("spawn").Pool(workers, *leave_ctrl_c_to_us) as compilers:
-        search = Search(gpu, device, GpuTimer(device, min_rounds=11, max_rounds=21), compilers, hopper)
+    room = torch.cuda.mem_get_info(device)[0] // BYTES_PER_WORKER - 4
+    with closing(Workers(max(1, min(len(os.sched_getaffinity(0)), MAX_WORKERS, room)))) as workers:
+        search = Search(gpu, device, GpuTimer(device, min_rounds=11, max_rounds=21), workers, hopper)
         for done, (name, cases) in enumerate(plan.items()):
             search.report = lambda case, name=name: typer.echo(f"{name} {case.name}", err=True)  # type: ignore[misc]
-            trials = search.run(cases, (deadline - time.monotonic()) / (len(plan) - done))
-            winners = choose_winners(trials)
-            path = tables.save(folder, gpu, winners)
-            console.print(_summarize(name, trials, winners))
-            log += [_describe(trial) for trial in trials]
-            if json is not None:
-                json.write_text(json_module.dumps(log))
-    console.print(f"Saved to {path}", markup=False, highlight=False)
+            trials: list[Trial] = []
+            try:
+                search.run(cases, (deadline - time.monotonic()) / (len(plan) - done), trials)
+            except RuntimeError as error:
+                raise OSError(
+                    f"tuning {name} stopped, and its winners so far are in {path}: {one_line(error)}"
+                ) from None
+            finally:
+                trials = [trial for trial in trials if trial.timings]
+                winners = choose_winners(trials)
+                tables.save(folder, gpu, winners)
+                log += [_describe(trial) for trial in trials]
+                if json is not None:
+                    json.write_text(json_module.dumps(log))
+            console.print(_summarize(name, trials, winners) if trials else f"{name}: no time was left")
+    say(console, f"Saved to {path}")
 
 
 def _summarize(suite: str, trials: "list[Trial]", winners: "list[Choice]") -> Table:

@@ -4,7 +4,6 @@ Every candidate runs on a few cases of very different sizes. The best of each th
 """
 
 import contextlib
-import multiprocessing.pool
 import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -20,12 +19,12 @@ from ..harness.problem import Case, Inputs
 from ..harness.results import Timing
 from ..harness.timer import Timer
 from .spaces import candidates, refinements
+from .workers import Workers
 
 SIZE_STEP = 3  # in work, between the cases on which everything is tried
 FINALISTS = 3  # from each of those
 TOLERANCE = 1.015  # one variant less to compile is worth this much time
-BATCH = 48  # configurations between looks at the clock
-STUCK_SECONDS = 600  # for one batch
+BATCH = 48  # configurations timed together
 
 
 @dataclass
@@ -48,15 +47,15 @@ class Search:
     gpu: Gpu
     device: torch.device
     timer: Timer
-    compilers: multiprocessing.pool.Pool | None = None
+    workers: Workers | None = None
     hopper: bool = False
     report: Callable[[Case], None] = lambda case: None
 
-    def run(self, cases: Sequence[Case], seconds: float) -> list[Trial]:
-        """Returns the trials that were reached in time."""
+    def run(self, cases: Sequence[Case], seconds: float, trials: list[Trial]) -> None:
+        """Fills `trials`, which so keeps what was measured if the search is cut short."""
         start = time.monotonic()
         observed = [Trial(case, self._observe(case)) for case in sorted(cases, key=lambda case: case.flops)]
-        trials = list({(trial.choice.shape, trial.choice.sizes): trial for trial in observed}.values())
+        trials += {(trial.choice.shape, trial.choice.sizes): trial for trial in observed}.values()
         explored = list(_spread(trials))
         finalists: dict[Any, list[Any]] = {}
         for done, trial in enumerate(explored):
@@ -67,10 +66,8 @@ class Search:
                 self._try(trial, refinements(trial.choice.op, next(iter(trial.ranking))), start + seconds)
             finalists.setdefault(trial.choice.shape, []).extend(list(trial.ranking)[:FINALISTS])
         for trial in trials:
-            if time.monotonic() < start + seconds:
-                configs = dict.fromkeys([trial.choice.config, *finalists[trial.choice.shape]])
-                self._try(trial, list(configs), start + seconds)
-        return [trial for trial in trials if trial.timings]
+            configs = dict.fromkeys([trial.choice.config, *finalists[trial.choice.shape]])
+            self._try(trial, list(configs), start + seconds)
 
     def _observe(self, case: Case) -> Choice:
         def stop(choice: Choice) -> None:
@@ -84,20 +81,26 @@ class Search:
         raise ValueError(f"case {case.name} chooses no launch configuration")
 
     def _try(self, trial: Trial, configs: list[Any], deadline: float) -> None:
+        if time.monotonic() > deadline:
+            return
         self.report(trial.case)
         inputs = _inputs(trial.case, self.device)
         expected = trial.case.expected(inputs)
         for first in range(0, len(configs), BATCH):
             if time.monotonic() > deadline:
                 return
-            batch = configs[first : first + BATCH]
-            if self.compilers is not None:
-                compiling = self.compilers.map_async(partial(_compile, trial.case, self.device), batch, 1)
-                compiling.wait(STUCK_SECONDS)
-                if not compiling.ready():
-                    raise TimeoutError(f"a configuration for {trial.case.name} never finished")
+            batch = self._screen(trial, configs[first : first + BATCH], deadline)
             calls = {config: partial(_run, trial.case, inputs, config) for config in batch}
             trial.timings |= self.timer.measure(calls, verify=lambda _, result: expected.check(result))
+
+    def _screen(self, trial: Trial, configs: list[Any], deadline: float) -> list[Any]:
+        """Returns those that a worker has run without harm. This also fills Triton's disk cache."""
+        if self.workers is None:
+            return configs
+        jobs = {config: partial(_rehearse, trial.case, self.device, config) for config in configs}
+        outcomes = self.workers.run(jobs, deadline)
+        trial.timings |= {config: Timing("error", reason) for config, reason in outcomes.items() if reason}
+        return [config for config, reason in outcomes.items() if reason is None]
 
 
 def choose_winners(trials: Sequence[Trial]) -> list[Choice]:
@@ -139,8 +142,12 @@ def _run(case: Case, inputs: Inputs, config: Any) -> Any:
         return case.run(inputs)
 
 
-def _compile(case: Case, device: torch.device, config: Any) -> None:
-    """Fills Triton's disk cache, in a worker. A failure shows again, with its reason, when it is timed."""
+def _rehearse(case: Case, device: torch.device, config: Any) -> None:
+    """Raises only for a fault on the device. Any other failure shows again when it is timed."""
+    try:
+        inputs = _inputs(case, device)
+    except RuntimeError:  # the GPU has no room for this process
+        return
     with contextlib.suppress(Exception):
-        _run(case, _inputs(case, device), config)
-        torch.cuda.synchronize(device)
+        _run(case, inputs, config)
+    torch.cuda.synchronize(device)

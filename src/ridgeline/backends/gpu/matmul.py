@@ -24,6 +24,18 @@ def dot(a, b, acc):
 
 
 @triton.jit
+def add_logits(queries, keys, logits):
+    if queries.dtype == tl.float32 and queries.shape[1] >= 256:
+        # Eight warps take a slice of the columns each. Whole fp32 queries would overflow their registers.
+        a = queries.reshape(queries.shape[0], 8, queries.shape[1] // 8).permute(1, 0, 2)
+        b = keys.reshape(keys.shape[0], 8, keys.shape[1] // 8).permute(1, 2, 0)
+        logits += tl.sum(dot(a, b, None), 0)
+    else:
+        logits = dot(queries, keys.T, logits)
+    return logits
+
+
+@triton.jit
 def load_tile(
     matrix,
     row,

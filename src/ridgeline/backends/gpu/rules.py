@@ -93,7 +93,7 @@ def _fit_stages(gpu: Gpu, stage_bytes: int, other_bytes: int, most: int) -> int:
 def _prefill(gpu: Gpu, shape: PrefillShape, tokens: int, batch: int, longest: int) -> PrefillConfig:
     width = shape.block_d + shape.block_v
     if shape.itemsize == 4:
-        return PrefillConfig(16 if width > 256 else 32, 16 if width > 256 else 32, 4, 1)
+        return PrefillConfig(16, 16, 8, 1) if width > 256 else PrefillConfig(32, 16, 4, 1)
     rows = tokens * shape.group
     if rows <= 16 * batch or (longest <= 128 and rows * shape.kv_heads <= 32 * gpu.multiprocessors):
         block_m = 16

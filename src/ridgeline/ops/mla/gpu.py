@@ -21,7 +21,7 @@ from ...backends.gpu.launch import (
     strided,
     wait_for_previous_kernel,
 )
-from ...backends.gpu.matmul import dot
+from ...backends.gpu.matmul import add_logits, dot
 from ...backends.gpu.operand import Operand
 from ...backends.gpu.paging import find_slots, flag_bad_pages, page_span, slot_offsets
 from ...backends.gpu.plan import Plan, planned
@@ -98,18 +98,6 @@ def mla_decode(
         )
 
 
-@triton.jit
-def _add_logits(queries, keys, logits):
-    if queries.dtype == tl.float32 and queries.shape[1] >= 128:
-        # Eight warps take a slice of the columns each. Whole fp32 queries would overflow their registers.
-        a = queries.reshape(queries.shape[0], 8, queries.shape[1] // 8).permute(1, 0, 2)
-        b = keys.reshape(keys.shape[0], 8, keys.shape[1] // 8).permute(1, 2, 0)
-        logits += tl.sum(dot(a, b, None), 0)
-    else:
-        logits = dot(queries, keys.T, logits)
-    return logits
-
-
 @triton.jit(do_not_specialize=["pages", "batch", "width", "full_chunks"])
 def _attend(
     q_nope, q_pe, ckv_cache, kpe_cache, table, pages, scale,
@@ -155,7 +143,7 @@ def _attend(
         if query.dtype == tl.float32:
             # Keeping this too in shared memory would take more than the smaller GPUs have.
             query_pe = tl.load(pe_pointers, mask=rows < ROWS, other=0.0, volatile=True)
-        logits = _add_logits(query, ckv, _add_logits(query_pe, kpe, tl.zeros([BLOCK_M, BLOCK_N], tl.float32)))
+        logits = add_logits(query, ckv, add_logits(query_pe, kpe, tl.zeros([BLOCK_M, BLOCK_N], tl.float32)))
         logits = tl.where(keys[None, :] <= length - QUERIES + rows // HEADS, logits * scale, float("-inf"))
         weights, decay, peak, total = softmax.advance(logits, 1.0, peak, total, 1)
         acc = dot(weights.to(ckv.dtype), ckv, acc * decay[:, None])

@@ -18,7 +18,7 @@ from ...backends.gpu.launch import (
     strided,
     wait_for_previous_kernel,
 )
-from ...backends.gpu.matmul import dot
+from ...backends.gpu.matmul import add_logits, dot
 from ...backends.gpu.operand import Operand
 from ...backends.gpu.paging import find_slots, flag_bad_pages, page_span, slot_offsets
 from ...backends.gpu.plan import Plan, planned
@@ -221,7 +221,7 @@ def _attend(
             v, paging, kv_head, kv_start, first, end, VALUE_DIM, BLOCK_N, BLOCK_V, PAGE_SIZE, TMA
         )
         weights, decay, peak, total = ragged.weigh(
-            dot(queries, keys.T, tl.zeros([BLOCK_M, BLOCK_N], tl.float32)), peak, total,
+            add_logits(queries, keys, tl.zeros([BLOCK_M, BLOCK_N], tl.float32)), peak, total,
             rows // GROUP + kv_len - q_len, tl.arange(0, BLOCK_N), first, (begin, end, open_begin, open_end),
             window, scale, softcap, CAUSAL, POSITIVE_SCALE,
         )  # fmt: skip
