@@ -19,8 +19,10 @@ from typing import NamedTuple
 
 ROOT = Path(__file__).resolve().parents[1]
 
+# Each suite has a process of its own, since a fault on the device fails every later call in its process.
+SUITES = ["prefill", "mla", "qkv", "routing", "fp8"]
 # Each step's share of the time; what one leaves over goes to those after it.
-SHARES = {"tests": 3, "sanitizer": 2, "bench": 4}
+SHARES = {"tests": 15, "sanitizer": 8, **dict.fromkeys(SUITES, 5)}
 TESTS = ["tests/ops", "tests/gpu"]
 GRACE_SECONDS = 8
 MAX_WORKERS = 14
@@ -57,10 +59,14 @@ def describe_machine() -> list[str]:
     for package in ("torch", "triton", "numba"):
         with contextlib.suppress(importlib.metadata.PackageNotFoundError):
             lines.append(f"{package} {importlib.metadata.version(package)}")
-    if shutil.which("nvidia-smi"):
-        query = ["nvidia-smi", "--query-gpu=name,driver_version,memory.total", "--format=csv,noheader"]
-        lines += subprocess.run(query, capture_output=True, text=True).stdout.splitlines()
-    return lines
+    return lines + query_gpus("name,driver_version,memory.total")
+
+
+def query_gpus(fields: str) -> list[str]:
+    if not shutil.which("nvidia-smi"):
+        return []
+    query = ["nvidia-smi", f"--query-gpu={fields}", "--format=csv,noheader"]
+    return subprocess.run(query, capture_output=True, text=True).stdout.splitlines()
 
 
 def pytest_command(options: argparse.Namespace, backend: str, *selection: str) -> list[str]:
@@ -78,18 +84,20 @@ def find_sanitizer() -> str | None:
     return shutil.which("compute-sanitizer", path=os.pathsep.join([*os.get_exec_path(), *toolkits]))
 
 
-def plan(name: str, options: argparse.Namespace) -> Step | None:
-    """The step's command, or None if its tool is not installed."""
+def plan(name: str, options: argparse.Namespace) -> Step | str:
+    """The step's command, or why it is skipped."""
     device = "cpu" if options.rehearse else "cuda"
     if name == "tests":
         return Step(pytest_command(options, device), {})
-    if name == "bench":
-        bench = ["-m", "ridgeline", "bench", "--no-record", "--device", device, *options.bench_args]
-        return Step([sys.executable, *bench, "--json", str(options.out / "bench.json")], {})
+    if name == "fp8" and not options.rehearse and set(query_gpus("compute_cap")) & {"8.0", "8.6", "8.7"}:
+        return "the GPU has no FP8"
+    if name in SUITES:
+        bench = ["-m", "ridgeline", "bench", name, "--no-record", "--device", device, *options.bench_args]
+        return Step([sys.executable, *bench, "--json", str(options.out / f"{name}.json")], {})
     if options.rehearse:
         return Step(pytest_command(options, "interpreter", "-m", "sanitize"), {})
     if not (sanitizer := find_sanitizer()):
-        return None
+        return "compute-sanitizer is not on PATH or in CUDA_HOME"
     # Libraries probe the driver with calls that may fail, so only memory errors count.
     flags = ["--tool=memcheck", "--error-exitcode=1", "--target-processes=all", "--report-api-errors=no"]
     # Without PyTorch's pool each tensor is its own allocation, whose ends the sanitizer can see.
@@ -123,7 +131,7 @@ def run(step: Step, log: Path, seconds: float) -> str:
 
 def main() -> int:
     options = parse_options()
-    deadline = time.monotonic() + options.seconds
+    deadline = time.monotonic() + options.seconds - GRACE_SECONDS
     options.out.mkdir(parents=True, exist_ok=True)
     failed = False
     with (options.out / "summary.txt").open("w", buffering=1) as summary:
@@ -133,14 +141,17 @@ def main() -> int:
             print(line, file=summary)
 
         report("; ".join(describe_machine()))
-        steps = {name: step for name in options.steps if (step := plan(name, options))}
-        for name in options.steps:
-            if name not in steps:
-                report(f"{name}: skipped, since compute-sanitizer is not on PATH or in CUDA_HOME")
-                continue
+        planned = {name: plan(name, options) for name in options.steps}
+        steps = {name: step for name, step in planned.items() if isinstance(step, Step)}
+        for name in planned:
             start, log = time.monotonic(), options.out / f"{name}.log"
+            for earlier in (log, log.with_suffix(".json")):
+                earlier.unlink(missing_ok=True)  # it would pass for this run's
+            if name not in steps:
+                report(f"{name}: skipped, since {planned[name]}")
+                continue
             share = SHARES[name] / sum(SHARES[waiting] for waiting in steps)
-            outcome = run(steps.pop(name), log, max((deadline - start) * share - GRACE_SECONDS, 1))
+            outcome = run(steps.pop(name), log, max((deadline - start) * share, 1))
             report(f"{name}: {outcome} after {time.monotonic() - start:.0f} s")
             if outcome != "passed":
                 failed = True
@@ -150,4 +161,10 @@ def main() -> int:
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    try:
+        sys.exit(main())
+    except KeyboardInterrupt:
+        print("Interrupted.", file=sys.stderr)
+        sys.exit(130)
+    except OSError as error:
+        sys.exit(f"error: {error}")
