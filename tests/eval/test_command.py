@@ -12,7 +12,8 @@ import psutil
 import pytest
 
 from eval import kit
-from ridgeline.harness.evaluation import session
+from ridgeline.harness.evaluation import session, traces
+from ridgeline.harness.evaluation.job import Job, Options, Overrides
 
 
 def test_a_trace_has_sol_execbenchs_keys(tmp_path):
@@ -158,6 +159,14 @@ def test_runs_are_recorded_unless_told_otherwise(tmp_path):
     assert "Recorded" in kit.command("eval", folder).stderr
     runs = json.loads(kit.command("index", "runs", "--json").stdout)
     assert sorted((run["status"], run["latencyNs"] > 0) for run in runs) == [("passed", True)] * 2
+
+
+def test_the_index_keeps_the_warning_that_the_machine_was_busy(tmp_path):
+    job = Job.read(kit.write(tmp_path), Overrides(), Options("cpu"), pytest.fail)
+    [outcome] = session.evaluate(job)
+    outcome.machine.warning = "the load average is 9"
+    shown = [kit.command("index", "show", digest).stdout for digest in traces.record(job, [outcome], None)]
+    assert ["the load average is 9" in text for text in shown] == [True, True]
 
 
 def test_the_manuals_commands_do_what_it_says(tmp_path, monkeypatch):

@@ -75,7 +75,7 @@ def assert_all_end(processes):
 def test_every_problem_runs_and_the_summary_counts_them(tmp_path):
     kit.write(tmp_path / "L1" / "good")
     kit.write(tmp_path / "L1" / "wrong", "def run(x, y): return x")
-    (kit.write(tmp_path / "L2" / "damaged") / "workload.jsonl").write_text("{")
+    (kit.write(tmp_path / "L2" / "damaged") / "workload.jsonl").write_text('{"uuid')
     result = kit.evaluate(tmp_path)
     assert (result.code, result.statuses) == (1, ["PASSED", "INCORRECT_NUMERICAL"])
     assert "damaged/workload.jsonl:1: not JSON" in result.messages

@@ -74,9 +74,7 @@ def record(run: Run, suite: Suite, cases: Sequence[Case], machine: Json, db: Pat
     workload = measured.add_suite(bundle, about, operation, outcomes, _CORRECTNESS)
     shared = records.add_group(bundle, "bench", workload, machine, run.environment["timer"])
     baselines = [_fastest(result.peers.values()) for result in results]
-    labels = {"baseline": "fastest peer"}
-    if warning := run.environment.get("warning"):
-        labels["note"] = f"At its start: {warning}."
+    labels = {"baseline": "fastest peer"} | records.busy_note(run.environment.get("warning"))
 
     digests = {}
     # They ran together. With the fastest peer first, the slower ones set no records for ours to break.

@@ -144,6 +144,11 @@ def implementation(operation: str, machine: Json, dtypes: Iterable[str], content
     }
 
 
+def busy_note(warning: str | None) -> Json:
+    """A run's labels, if the machine was under load."""
+    return {"note": f"At its start: {warning}."} if warning else {}
+
+
 def workload_name(axes: Mapping[str, int], uuid: str) -> str:
     return " ".join(f"{axis}={size}" for axis, size in axes.items()) or uuid
 
@@ -165,6 +170,7 @@ def record_evaluation(
     config: Json,
     official: bool = False,
     interpreted: bool = False,
+    warning: str | None = None,
     db: Path | None = None,
 ) -> list[str]:
     """Record a solution's run over these workloads, then the reference's if it was timed. Returns digests."""
@@ -203,11 +209,11 @@ def record_evaluation(
             replace(outcome, status="passed", samples_ns=nanoseconds(samples))
             for outcome, samples in zip(outcomes, references, strict=True)
         ]
-        digests.append(add(code, timed, {}, {}, {}))
+        digests.append(add(code, timed, {}, busy_note(warning), {}))
     for outcome, case in zip(outcomes, cases, strict=True):
         if outcome.status == "passed" and not interpreted:
             outcome.samples_ns = nanoseconds(case.samples_us)
-    labels = {"note": "Checked in Triton's interpreter, so not timed."} if interpreted else {}
+    labels = {"note": "Checked in Triton's interpreter, so not timed."} if interpreted else busy_note(warning)
     verdict = {"correctness": {"comparator": comparator, **_largest_errors(cases)}}
     digests.insert(0, add(solution, outcomes, verdict, labels, figures(outcomes, references)))
     save(bundle, db)

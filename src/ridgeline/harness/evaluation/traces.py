@@ -89,6 +89,7 @@ def record(job: Job, outcomes: list[Outcome], db: Path | None) -> list[str]:
             config=job.config.model_dump(),
             official=job.options.official,
             interpreted=here[0].interpreted,
+            warning=machine.warning,
             db=db,
         )
     return digests
