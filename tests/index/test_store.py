@@ -109,6 +109,12 @@ def test_a_damaged_result_is_neither_shown_nor_put_over_a_backup(index, damage):
     assert backup.read_text() == "sound"
 
 
+def test_an_import_that_meets_damage_names_it(index):
+    index.add(trace())
+    sql(index, "UPDATE manifests SET body = replace(body, 'tensors', 'tensort')")
+    assert "is damaged" in index.refuses(trace(2))
+
+
 def test_random_damage_to_the_file_is_named_or_changes_no_verdict(index):
     pair, rng = evaluate(index), random.Random(0)
     data, ratios = index.db.read_bytes(), index.json("compare", *pair)["ratios"]

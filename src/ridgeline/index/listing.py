@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from . import terms
 from .digests import Json, comparison_key, dumps, primary
-from .lookup import Stored, load, load_body
+from .lookup import Stored, intact, load, load_body
 from .ranking import evidence_level
 from .store import Db
 
@@ -131,6 +131,7 @@ def _sort_key(labels: dict[str, str], spec: Json, group: str) -> str:
     return "\t".join([*names, f"{conditions}{primary(spec).value is None:d}{group[:4]}"])
 
 
+@intact()
 def describe(db: Db, run_ids: Iterable[int]) -> None:
     """Write these runs' labels, comparison keys and search terms."""
     cached = lru_cache(maxsize=4096)
