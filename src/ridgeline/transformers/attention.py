@@ -165,8 +165,9 @@ def _attend_to_latents(
     key_weight, value_weight = weight.split((module.qk_nope_head_dim, module.v_head_dim), 1)
     q_nope, q_pe = query.transpose(1, 2).split((module.qk_nope_head_dim, module.qk_rope_head_dim), -1)
     block_table, kv_lens = mask.token_pages(mask.kv_length)  # so that a request can skip its padding
+    absorbed = torch.bmm(q_nope.flatten(0, 1).transpose(0, 1), key_weight)
     out = mla_decode(
-        _per_head(q_nope, key_weight),
+        absorbed.transpose(0, 1).unflatten(0, q_pe.shape[:2]),
         q_pe,
         latents.reshape(-1, 1, latents.shape[-1]),
         rotary_keys.reshape(-1, 1, rotary_keys.shape[-1]),
@@ -174,12 +175,9 @@ def _attend_to_latents(
         kv_lens=kv_lens,
         sm_scale=module.scaling,
     )
-    return _per_head(out, value_weight.mT)
-
-
-def _per_head(x: Tensor, weight: Tensor) -> Tensor:
-    """`[B, n, H, K]` by `[H, K, N]`."""
-    return torch.bmm(x.flatten(0, 1).transpose(0, 1), weight).transpose(0, 1).unflatten(0, x.shape[:2])
+    # With the weight transposed and second, a CPU takes four times as long in bf16.
+    values = torch.bmm(value_weight, out.flatten(0, 1).permute(1, 2, 0))
+    return values.permute(2, 0, 1).unflatten(0, out.shape[:2])
 
 
 def _eager_attention(module: torch.nn.Module) -> Any:
