@@ -1,16 +1,11 @@
-"""Project with block-FP8 weights straight from a safetensors file, as DeepSeek and Qwen store them.
+"""Project with block-FP8 weights straight from a safetensors file, as DeepSeek and Qwen store them."""
 
-    python examples/fp8_checkpoint.py [FILE]
-
-FILE is the shard of a Qwen3 FP8 checkpoint that holds layer 0. Without it, a small one is made up.
-"""
-
-import sys
+import argparse
 import tempfile
 from pathlib import Path
 
 import torch
-from safetensors import safe_open
+from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 
 import ridgeline as rl
@@ -60,8 +55,13 @@ def main(path):
 
 if __name__ == "__main__":
     torch.manual_seed(0)
-    if len(sys.argv) > 1:
-        main(sys.argv[1])
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("file", nargs="?", help="a Qwen3 FP8 shard with layer 0; by default one is made up")
+    if file := parser.parse_args().file:
+        try:
+            main(file)
+        except (OSError, SafetensorError, TypeError, ValueError) as error:
+            raise SystemExit(f"error: {file}: {error}") from None
     else:
         with tempfile.TemporaryDirectory() as folder:
             write_checkpoint(checkpoint := Path(folder, "model.safetensors"))

@@ -216,13 +216,8 @@ def main() -> None:
     options = parse_options()
     torch.manual_seed(0)
     transformers.logging.disable_progress_bar()
-    try:
-        device = select_device(options.device)
-        models = load(options, device)
-    except KeyboardInterrupt:
-        raise SystemExit(130) from None
-    except (OSError, ValueError) as error:
-        raise SystemExit(f"error: {str(error).splitlines()[0]}") from None
+    device = select_device(options.device)
+    models = load(options, device)
     setting = {
         "model": f"{options.random} (random weights)" if options.random else options.model,
         "dtype": options.dtype,
@@ -233,13 +228,20 @@ def main() -> None:
         "software": f"PyTorch {torch.__version__}, Transformers {transformers.__version__}",
     }
     rows = []
-    with contextlib.suppress(KeyboardInterrupt):
+    try:
         for batch in options.batch:
             rows += measure(models, batch, options)
-    show("; ".join(setting.values()), rows)
-    if options.json:
-        options.json.write_text(json.dumps(setting | {"rows": rows}, indent=2) + "\n")
+    finally:
+        if rows:  # what was finished outlives Ctrl-C or a batch that is too large
+            show("; ".join(setting.values()), rows)
+            if options.json:
+                options.json.write_text(json.dumps(setting | {"rows": rows}, indent=2) + "\n")
 
 
 if __name__ == "__main__":
-    main()
+    try:
+        main()
+    except KeyboardInterrupt:
+        raise SystemExit(130) from None
+    except (OSError, ValueError) as error:
+        raise SystemExit(f"error: {str(error).splitlines()[0]}") from None

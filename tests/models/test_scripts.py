@@ -52,3 +52,20 @@ def test_the_benchmark_reports_every_figure(run, tmp_path):
 def test_the_benchmark_names_a_folder_with_no_model(run, tmp_path):
     with pytest.raises(SystemExit, match=f"^error: .*{tmp_path.name}"):
         run(ROOT / "scripts" / "bench_model.py", "--device", "cpu", "--model", tmp_path)
+
+
+def test_the_benchmark_shows_its_figures_though_it_cannot_save_them(run, tmp_path, capsys):
+    options = shlex.split("--random tiny --device cpu --batch 1 --prompt-tokens 8 --new-tokens 1 --rounds 1")
+    with pytest.raises(SystemExit, match=r"^error: .*absent"):
+        run(ROOT / "scripts" / "bench_model.py", *options, "--json", tmp_path / "absent" / "figures.json")
+    assert "first token" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("kept", [0, 100, -1])
+def test_the_checkpoint_example_names_a_file_that_is_cut_short(run, tmp_path, kept):
+    example, file = ROOT / "examples" / "fp8_checkpoint.py", tmp_path / "shard.safetensors"
+    runpy.run_path(str(example))["write_checkpoint"](file)
+    assert " match" in run(example, file)
+    file.write_bytes(file.read_bytes()[:kept])
+    with pytest.raises(SystemExit, match=r"^error: .*shard"):
+        run(example, file)
