@@ -13,6 +13,7 @@ import triton
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 
 from ridgeline.backends.gpu import device, plan, rules, tables
+from ridgeline.ops import dispatch
 from support import blank_calls as calls
 from support.stand_in import GPUS, recording_launches
 
@@ -46,7 +47,8 @@ class Call:
     def __init__(self, name, launches):
         (op, function), self.launches = CALLS[name][0].split("."), launches
         module = import_module(f"ridgeline.ops.{op}.gpu")
-        with mock.patch.object(module, function) as spy:
+        forgetful = mock.patch.object(dispatch, "_signature", return_value=None)
+        with forgetful, mock.patch.object(module, function) as spy:
             CALLS[name][1]()
         self.function = getattr(module, function)
         self.leaves, self.structure = tree_flatten(spy.call_args.args)
