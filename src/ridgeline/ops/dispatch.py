@@ -30,7 +30,6 @@ class _Call:
     """What is known of a signature."""
 
     options: Options
-    backend: ModuleType | None = None
     repeat: Repeat | None = None
 
 
@@ -74,29 +73,30 @@ class Op:
             if signature is None or tensors[0].is_meta:
                 return _copy_first(self._registered(*tensors, *options), out)
             call = _remember(self._checked, signature, options)
-        if out is None:
-            return self._run(call, tensors, self._allocate(*tensors, *call.options))
-        if _shares_memory(out, tensors):
-            return _copy_first(self._run_dispatched(*tensors, *call.options), out)
-        torch.autograd.graph.increment_version(out)
-        return self._run(call, tensors, self._allocate(*tensors, *call.options, out=out))
+        if out is not None:
+            if _shares_memory(out, tensors):
+                return _copy_first(self._run_dispatched(*tensors, *call.options), out)
+            torch.autograd.graph.increment_version(out)
+        return self._run(call, tensors, out)
 
     def _run_dispatched(self, *arguments: Any) -> list[Tensor]:
         tensors, options = arguments[: self._tensor_count], arguments[self._tensor_count :]
         signature = _signature(tensors, options)
-        call = self._dispatched.get(signature) or _remember(self._dispatched, signature, options)
-        return self._run(call, tensors, self._allocate(*arguments))
+        return self._run(
+            self._dispatched.get(signature) or _remember(self._dispatched, signature, options), tensors
+        )
 
-    def _run(self, call: _Call, tensors: Tensors, outputs: list[Tensor]) -> list[Tensor]:
+    def _run(self, call: _Call, tensors: Tensors, out: Tensor | None = None) -> list[Tensor]:
         first = tensors[0]
         if first.is_cuda and first.get_device() != torch.cuda.current_device():
             with torch.cuda.device(first.device):
-                return self._run(call, tensors, outputs)
+                return self._run(call, tensors, out)
+        arguments = tensors + call.options
+        outputs = self._allocate(*arguments) if out is None else self._allocate(*arguments, out=out)
         if call.repeat is not None:
             call.repeat(*tensors, *outputs)
         elif any(map(Tensor.numel, outputs)):
-            call.backend = call.backend or self._find_backend(first.device)
-            call.repeat = self._fill(call.backend, outputs, *tensors, *call.options)
+            call.repeat = self._fill(self._find_backend(first.device), outputs, *arguments)
         return outputs
 
     def _find_backend(self, device: torch.device) -> ModuleType:
@@ -139,7 +139,7 @@ def _signature(tensors: Tensors, options: Options) -> tuple[Any, ...] | None:
         elif type(tensor) not in _PLAIN_TENSORS or (needs_graph and tensor.requires_grad) or tensor.is_neg():
             return None
         else:
-            signature += tensor.shape, tensor.stride(), tensor.dtype, tensor.device, tensor.layout
+            signature += tensor.shape, tensor.stride(), tensor.dtype, tensor.device
     return tuple(signature)
 
 

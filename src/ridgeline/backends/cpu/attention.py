@@ -42,7 +42,7 @@ from .elements import locate
 from .host import HAS_BF16_DOT, LANES, PANEL
 from .memory import Buffer, borrow
 from .packing import count_words, holds_words, whole_vectors
-from .prefetch import clear, drain, spread
+from .prefetch import TO_READ, TO_WRITE, clear, drain, enqueue, spread
 from .records import ABSENT, SIZE_MASK, layout, packer
 from .schedule import (
     NO_WINDOW,
@@ -195,7 +195,9 @@ def _enqueue_block(job: Job, block: Block, first: int, end: int, scratch: Floats
 def _enqueue_queries(job: Job, block: Block, step: int, scratch: Floats) -> None:
     tile = _tile_at(block.tile)
     if block.start == tile.first_key:
-        enqueue_rows(job, tile, _find_panel(tile, step), job.attention.q, job.attention.head_dim, scratch)
+        enqueue_rows(
+            job, tile, _find_panel(tile, step), job.attention.q, job.attention.head_dim, TO_READ, scratch
+        )
 
 
 @inline
@@ -208,7 +210,14 @@ def _attend_block(job: Job, block: Block, later: Block, scratch: Floats) -> None
         panel = _find_panel(tile, step)
         clear(as_ints(scratch + QUEUE))
         if writes:
-            enqueue_rows(job, tile, panel, attention.out, attention.value_dim, scratch)
+            enqueue_rows(job, tile, panel, attention.out, attention.value_dim, TO_WRITE, scratch)
+        if tile.partial and block.start == tile.first_key:
+            enqueue(
+                as_ints(scratch + QUEUE),
+                address_of(state),
+                state_floats(panel.rows, attention.value_dim) * WORD,
+                TO_WRITE,
+            )
         if step + 1 < steps or later.tile:
             _enqueue_queries(job, block if step + 1 < steps else later, (step + 1) % steps, scratch)
         if later.tile:

@@ -7,7 +7,7 @@ from .elements import load_dense, locate, pair_across, read, read_index
 from .host import HAS_BF16_DOT, LANES, PANEL
 from .memory import carve
 from .packing import count_words, holds_words, stage_row, transpose_listed, whole_vectors, zip_pairs
-from .prefetch import enqueue, queue_floats
+from .prefetch import TO_READ, enqueue_listed, queue_floats
 from .records import SIZE_MASK, View, layout
 from .schedule import DECODE_ROWS, TILE_ROWS, TILE_VALUES, Attention, Job, Tile, request_at
 from .tile import WORD
@@ -25,8 +25,8 @@ class Panel(NamedTuple):
     rows: int
 
 
-# A block's table lists its keys' addresses, then their rope parts', then their values'.
-KEY_ROWS, ROPE_ROWS, VALUE_ROWS, TABLE_SIZE = range(0, 4 * KEY_BLOCK, KEY_BLOCK)
+# A block's table lists its keys' pages and slots, then the addresses of the keys, rope parts and values.
+PAGES, SLOTS, KEY_ROWS, ROPE_ROWS, VALUE_ROWS, TABLE_SIZE = range(0, 6 * KEY_BLOCK, KEY_BLOCK)
 
 # Offsets in a worker's scratch.
 (
@@ -63,13 +63,13 @@ def head_offset(view: View, head: int) -> int:
 def find_rows(job: Job, tile: Tile, head: int, first_row: int, rows: int, view: View, found: Ints) -> None:
     """Lists a panel's addresses in the queries or the outputs. The last is repeated to fill a vector."""
     group, size = job.attention.group, view.kind & SIZE_MASK
-    token, member = divmod(first_row, group)
+    (token, member), head_step, token_step = divmod(first_row, group), view.head * size, view.row * size
     start = locate(view, tile.request, request_at(job, tile.request).first_token + token, head * group, 0)
     for row in range(rows):
-        found[row] = start + member * view.head * size
+        found[row] = start + member * head_step
         member += 1
         if member == group:
-            start, member = start + view.row * size, 0
+            start, member = start + token_step, 0
     for row in range(rows, whole_vectors(rows)):
         found[row] = found[rows - 1]
 
@@ -110,37 +110,41 @@ def pack_queries(job: Job, tile: Tile, panel: Panel, target: Floats, scratch: Fl
 
 
 @inline
-def _list_slots(view: View, page: int, slot: int, count: int, found: Ints) -> None:
-    first, step = locate(view, page, slot, 0, 0), view.row * (view.kind & SIZE_MASK)
-    for at in range(count):
-        found[at] = first + at * step
+def _list_slots(view: View, pages: Ints, slots: Ints, count: int, found: Ints) -> None:
+    size = view.kind & SIZE_MASK
+    start, page_step, slot_step = view.address, view.block * size, view.row * size
+    for key in range(count):
+        found[key] = start + pages[key] * page_step + slots[key] * slot_step
 
 
 @routine
 def find_keys(job: Job, tile: Tile, start: int, count: int, table: Ints) -> None:
     """Fills a block's table, for KV head 0."""
     attention, request = job.attention, request_at(job, tile.request)
-    page_size, key = attention.page_size, 0
-    entry, slot = 0, request.first_entry + start
+    page_size, pages, slots = attention.page_size, table + PAGES, table + SLOTS
     if page_size:
         entry, slot = divmod(request.first_slot + start, page_size)
-    while key < count:
-        page, run = 0, count
-        if page_size:
-            page = read_index(attention.page_table, tile.request, request.first_entry + entry)
-            run = min(count - key, page_size - slot)
-        _list_slots(attention.k, page, slot, run, table + KEY_ROWS + key)
-        _list_slots(attention.k_rope, page, slot, run, table + ROPE_ROWS + key)
-        _list_slots(attention.v, page, slot, run, table + VALUE_ROWS + key)
-        key, entry, slot = key + run, entry + 1, 0
+        for key in range(count):
+            pages[key], slots[key] = (
+                read_index(attention.page_table, tile.request, request.first_entry + entry),
+                slot,
+            )
+            entry, slot = (entry, slot + 1) if slot + 1 < page_size else (entry + 1, 0)
+    else:
+        for key in range(count):
+            pages[key], slots[key] = 0, request.first_entry + start + key
+    _list_slots(attention.k, pages, slots, count, table + KEY_ROWS)
+    _list_slots(attention.k_rope, pages, slots, count, table + ROPE_ROWS)
+    _list_slots(attention.v, pages, slots, count, table + VALUE_ROWS)
 
 
 @inline
 def _enqueue_heads(queue: Ints, view: View, rows: Ints, count: int, tile: Tile, width: int) -> None:
-    size = width * (view.kind & SIZE_MASK)
-    for key in range(count):
-        for head in range(tile.first_head, tile.first_head + tile.heads):
-            enqueue(queue, rows[key] + head_offset(view, head), size)
+    together = tile.heads if view.head == width else 1
+    for head in range(tile.first_head, tile.first_head + tile.heads, together):
+        enqueue_listed(
+            queue, rows, count, head_offset(view, head), together * width * (view.kind & SIZE_MASK), TO_READ
+        )
 
 
 @routine
@@ -154,11 +158,12 @@ def enqueue_keys(attention: Attention, tile: Tile, table: Ints, count: int, queu
 
 
 @inline
-def enqueue_rows(job: Job, tile: Tile, panel: Panel, view: View, width: int, scratch: Floats) -> None:
+def enqueue_rows(
+    job: Job, tile: Tile, panel: Panel, view: View, width: int, purpose: int, scratch: Floats
+) -> None:
     """Queues a panel of the queries or the outputs."""
     found = list_rows(job, tile, panel, view, scratch)
-    for row in range(panel.rows):
-        enqueue(as_ints(scratch + QUEUE), found[row], width * (view.kind & SIZE_MASK))
+    enqueue_listed(as_ints(scratch + QUEUE), found, panel.rows, 0, width * (view.kind & SIZE_MASK), purpose)
 
 
 @inline

@@ -4,8 +4,8 @@ from .attention_operands import DECAYS, Panel, list_rows
 from .compiler import Floats, inline, routine
 from .elements import read_float
 from .host import LANES, PANEL
-from .packing import whole_vectors, write_row
-from .schedule import Attention, Job, Tile, request_address, request_at, state_floats, visible_keys
+from .packing import whole_vectors, write_rows
+from .schedule import Attention, Job, Tile, request_address, request_at, state_floats
 from .softmax import merge_weights
 from .vectors import (
     INFINITY,
@@ -57,27 +57,26 @@ def write_panel(
     """Normalises a panel's state into the outputs."""
     attention, request = job.attention, request_at(job, tile.request)
     padded, value_dim, group = whole_vectors(rows), attention.value_dim, attention.group
+    lses, factors, values = state, state + padded, state + 2 * padded
     for at in range(0, rows, LANES):
-        total = load(state + padded + at)  # 0 without a key, else at least 1
-        lse = (load(state + at) + log2(total)) * attention.lse_scale
-        store(state + at, where_less(total, 0.5, -INFINITY, lse))
-        store(state + padded + at, where_less(total, 0.5, 0.0, splat(1.0) / total))
+        total = load(factors + at)  # 0 without a key, else at least 1
+        store(
+            lses + at,
+            where_less(total, 0.5, -INFINITY, (load(lses + at) + log2(total)) * attention.lse_scale),
+        )
+        store(factors + at, where_less(total, 0.5, 0.0, splat(1.0) / total))
 
-    found = list_rows(job, tile, Panel(head, first_row, rows), attention.out, scratch)
-    first_token = request.first_token if attention.qo_indptr.kind else tile.request * request.q_len
-    lse_row = floats_at(attention.lse.address) + (first_token * attention.kv_heads + head) * group
-    token, member = divmod(first_row, group)
+    # The rows that see no key come first. A NaN that another row sees may have reached their values.
+    blind = request.q_len - request.kv_len if attention.causal or request.kv_len == 0 else 0
     for row in range(rows):
-        factor, values = state[padded + row], state + 2 * padded + row * value_dim
-        low, high = visible_keys(attention, request, token, token)
-        if low >= high or factor == 0:
-            fill(values, value_dim, 0.0)  # a NaN that another row sees may have reached them
-        write_row(attention.out, found[row], value_dim, values, factor)
-        if attention.lse.kind:
-            lse_row[token * attention.kv_heads * group + member] = state[row]
-        member += 1
-        if member == group:
-            token, member = token + 1, 0
+        if first_row + row < blind * group or factors[row] == 0:
+            fill(values + row * value_dim, value_dim, 0.0)
+    found = list_rows(job, tile, Panel(head, first_row, rows), attention.out, scratch)
+    write_rows(attention.out, found, rows, value_dim, values, factors)
+    if attention.lse.kind:
+        found = list_rows(job, tile, Panel(head, first_row, rows), attention.lse, scratch)
+        for row in range(rows):
+            floats_at(found[row])[0] = lses[row]
 
 
 @inline

@@ -174,9 +174,11 @@ def write_sums(job: Product, band: int, row: int, rows: int, sums: Floats, scrat
 
 
 @inline
-def enqueue_rows(queue: Ints, view: View, first: int, end: int, column: int, count: int) -> None:
+def enqueue_rows(
+    queue: Ints, view: View, first: int, end: int, column: int, count: int, purpose: int
+) -> None:
     for row in range(first, end):
-        enqueue(queue, locate(view, 0, row, 0, column), count * (view.kind & SIZE_MASK))
+        enqueue(queue, locate(view, 0, row, 0, column), count * (view.kind & SIZE_MASK), purpose)
 
 
 @inline

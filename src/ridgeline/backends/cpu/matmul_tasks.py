@@ -40,7 +40,7 @@ from .matmul_operands import (
     write_tokens,
 )
 from .packing import count_words, stage_bias, whole_vectors
-from .prefetch import clear, enqueue, spread
+from .prefetch import TO_READ, TO_WRITE, clear, enqueue, spread
 from .records import FP32, SIZE_MASK
 from .threads import Kernel
 from .tile import ADD, ADD_SCALED_BLOCKS, SET, WORD, multiply
@@ -91,7 +91,7 @@ def _enqueue_next(job: Product, task: Task, step: Step, queue: Ints) -> None:
         part = find_part(job, later.band)
         column, columns = find_columns(job, later.band)
         count = min(task.chunk, job.depth - later.start)
-        enqueue_rows(queue, part.weight, column, column + columns, later.start, count)
+        enqueue_rows(queue, part.weight, column, column + columns, later.start, count, TO_READ)
 
     later, share, shares = _next_panel(task, step), step.band - task.band, task.end_band - task.band
     if later.start < job.depth:
@@ -101,15 +101,17 @@ def _enqueue_next(job: Product, task: Task, step: Step, queue: Ints) -> None:
             panel, width = find_panel(job.panels, job.rows, words, later.row, word)
             spans = count_words(count, pairs) * width * WORD // SPAN
             for span in range(spans * share // shares, spans * (share + 1) // shares):
-                enqueue(queue, panel + span * SPAN, SPAN)
+                enqueue(queue, panel + span * SPAN, SPAN, TO_READ)
         else:
             first, end = later.row + rows * share // shares, later.row + rows * (share + 1) // shares
-            enqueue_rows(queue, job.x, first, end, later.start, count)
+            enqueue_rows(queue, job.x, first, end, later.start, count, TO_READ)
 
     if step.start + task.chunk >= job.depth:
         part = find_part(job, step.band)
         column, columns = find_columns(job, step.band)
-        enqueue_rows(queue, part.out, step.row, min(step.row + PANEL, task.end_row), column, columns)
+        enqueue_rows(
+            queue, part.out, step.row, min(step.row + PANEL, task.end_row), column, columns, TO_WRITE
+        )
 
 
 @inline

@@ -5,7 +5,7 @@ import struct
 
 from llvmlite import ir
 
-from .compiler import FLOATS, INT, INTS, VOID, Floats, call, inline, primitive, routine
+from .compiler import FLOATS, INT, INTS, VOID, Floats, Ints, call, inline, primitive, routine
 from .elements import load_dense, locate, pair_along, read, store_dense, write
 from .host import HAS_BF16_DOT, LANES
 from .records import BF16, E4M3, FP32, SIZE_MASK, View
@@ -23,6 +23,7 @@ from .vectors import (
     i16,
     i64,
     load,
+    splat,
     store,
 )
 
@@ -116,19 +117,22 @@ def stage_bias(bias: View, first: int, count: int, target: Floats) -> None:
 
 
 @routine
-def write_row(view: View, start: int, count: int, values: Floats, factor: float) -> None:
-    """Rounds `count` floats, times the factor, into the row at address `start`."""
+def write_rows(view: View, starts: Ints, rows: int, count: int, values: Floats, factors: Floats) -> None:
+    """Rounds rows of `count` floats, each times its factor, into the rows at those addresses."""
     kind, size = view.kind, view.kind & SIZE_MASK
     dense = count & -(2 * LANES) if view.step == 1 else 0
-    for at in range(0, dense, 2 * LANES):
-        first, second = load(values + at) * factor, load(values + at + LANES) * factor
-        if HAS_BF16_DOT and kind == BF16:
-            store(floats_at(start + at * size), pair_along(first, second))
-        else:
-            store_dense(start + at * size, kind, first)
-            store_dense(start + (at + LANES) * size, kind, second)
+    for row in range(rows):
+        start, line, factor = starts[row], values + row * count, splat(factors[row])
+        for at in range(0, dense, 2 * LANES):
+            first, second = load(line + at) * factor, load(line + at + LANES) * factor
+            if HAS_BF16_DOT and kind == BF16:
+                store(floats_at(start + 2 * at), pair_along(first, second))
+            else:
+                store_dense(start + at * size, kind, first)
+                store_dense(start + (at + LANES) * size, kind, second)
     for at in range(dense, count, LANES):
-        write(view, start, at, count, load(values + at) * factor)
+        for row in range(rows):
+            write(view, starts[row], at, count, load(values + row * count + at) * factors[row])
 
 
 @primitive(VOID, INT, INT, FLOATS)

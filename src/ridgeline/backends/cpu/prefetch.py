@@ -12,6 +12,7 @@ from .host import CACHE_LINE, PREFETCH_LEVEL
 from .vectors import emit_offset, emit_prefetch, i64
 
 NEXT, END, BYTES, CREDIT, RATE, HEADER = range(6)
+TO_READ, TO_WRITE = 0, 1  # kept in the low bit of a span's start. Writing takes a line from other cores
 BURST = 1024  # bytes that are requested at once
 FRACTION_BITS = 8  # of the credit and the rate, which count bytes
 
@@ -32,11 +33,22 @@ def clear(queue: Ints) -> None:
 
 
 @inline
-def enqueue(queue: Ints, address: int, size: int) -> None:
+def enqueue(queue: Ints, address: int, size: int, purpose: int) -> None:
     end = queue[END]
-    if end == HEADER or queue[end - 1] != address:
-        queue[end], end = address & -CACHE_LINE, end + 2
-    queue[end - 1], queue[END], queue[BYTES] = address + size, end, queue[BYTES] + size
+    queue[end], queue[end + 1] = address & -CACHE_LINE | purpose, address + size
+    queue[END], queue[BYTES] = end + 2, queue[BYTES] + size
+
+
+@inline
+def enqueue_listed(queue: Ints, rows: Ints, count: int, offset: int, size: int, purpose: int) -> None:
+    """Adds `size` bytes at `offset` from each address. Rows that touch become one span."""
+    end, reached = queue[END], 0
+    for row in range(count):
+        start = rows[row] + offset
+        if start != reached:
+            queue[end], end = start & -CACHE_LINE | purpose, end + 2
+        queue[end - 1] = reached = start + size
+    queue[END], queue[BYTES] = end, queue[BYTES] + count * size
 
 
 @inline
@@ -45,6 +57,7 @@ def spread(queue: Ints, products: int) -> None:
     # A lone prefetch that misses the TLB stalls the core; a tight run of them overlaps the page walks.
     for at in range(HEADER, queue[END], 2):
         _prefetch(queue[at])
+        _prefetch(queue[at + 1] - 1)
     queue[RATE] = (9 * queue[BYTES] << FRACTION_BITS) // (8 * max(products, 1)) + 1
 
 
@@ -73,8 +86,10 @@ def emit_advance(builder: ir.IRBuilder, queue: ir.Value, products: ir.Value) -> 
     builder.store(builder.select(is_long, at, builder.add(at, i64(2))), position)
     end = builder.select(is_long, limit, end)
     builder.store(builder.sub(earned, builder.shl(builder.sub(end, start), i64(FRACTION_BITS))), credit)
-    with cgutils.for_range_slice(builder, start, end, i64(CACHE_LINE)) as (line, _):
-        emit_prefetch(builder, line, PREFETCH_LEVEL)
+    with builder.if_else(builder.trunc(start, ir.IntType(1))) as branches:
+        for branch, to_write in zip(branches, (True, False), strict=True):
+            with branch, cgutils.for_range_slice(builder, start, end, i64(CACHE_LINE)) as (line, _):
+                emit_prefetch(builder, line, PREFETCH_LEVEL, to_write)
     builder.branch(test)
     builder.position_at_end(after)
 

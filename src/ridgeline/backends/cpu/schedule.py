@@ -41,7 +41,7 @@ class Attention(NamedTuple):
     kv_starts: View
     sinks: View
     out: View
-    lse: View  # contiguous
+    lse: View
     q_rope: View  # a second part of the queries and keys
     k_rope: View
     batch: int

@@ -91,10 +91,10 @@ def emit_fold(builder: ir.IRBuilder, vector: ir.Value, combine: Callable[..., ir
     return builder.extract_element(vector, i32(0))
 
 
-def emit_prefetch(builder: ir.IRBuilder, place: ir.Value, level: int) -> None:
+def emit_prefetch(builder: ir.IRBuilder, place: ir.Value, level: int, to_write: bool = False) -> None:
     """Asks for a line in the cache of that level. It never faults."""
     pointer = emit_pointer(builder, place, i8)
-    call(builder, "llvm.prefetch.p0", ir.VoidType(), pointer, i32(0), i32(4 - level), i32(1))
+    call(builder, "llvm.prefetch.p0", ir.VoidType(), pointer, i32(int(to_write)), i32(4 - level), i32(1))
 
 
 @lower_cast(types.Number, _VectorType)

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from ...backends.cpu.attention import prepare
-from ...backends.cpu.records import ABSENT, KINDS, View, view, view_of
+from ...backends.cpu.records import ABSENT, FP32, KINDS, View, view, view_of
 from ...backends.cpu.schedule import NO_WINDOW, Attention
 
 
@@ -36,7 +36,7 @@ def mla_decode(
         k_rope=_view_cache(kpe_cache),
         v=latents,
         out=view_rows(out),
-        lse=view(lse),
+        lse=ABSENT if lse is None else view_of(lse.data_ptr(), FP32, block=lse.stride(0), row=heads, head=1),
         sinks=ABSENT,
         qo_indptr=ABSENT,
         kv_indptr=view(kv_indptr),

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ...backends.cpu.attention import prepare
-from ...backends.cpu.records import ABSENT, view
+from ...backends.cpu.records import ABSENT, FP32, view, view_of
 from ...backends.cpu.schedule import NO_WINDOW, Attention
 
 INPUTS = Attention._fields.index("out")
@@ -41,7 +41,7 @@ def ragged_prefill(
         k_rope=ABSENT,
         v=view(v),
         out=view(out),
-        lse=view(lse),
+        lse=ABSENT if lse is None else view_of(lse.data_ptr(), FP32, row=heads, head=1),
         sinks=view(sinks),
         qo_indptr=view(qo_indptr),
         kv_indptr=view(kv_indptr),
