@@ -5,6 +5,7 @@ from functools import partial
 import pytest
 import torch
 
+from ridgeline.backends.gpu import tables
 from support import blank_calls as calls
 from support.stand_in import GPUS, compiling_for
 
@@ -59,6 +60,24 @@ def test_compiles_and_fits(name, capability):
         # Each operand is held in two pieces, so a poor tile spills hundreds of times.
         assert kernels[0].spills <= 32
     assert max(kernel.shared_memory for kernel in kernels) <= gpu.shared_memory
+
+
+HOPPER_TILES = {
+    "prefill-large": {"block_n": 128, "stages": 2},
+    "mla-large": {"block_n": 64, "stages": 2},
+    "fp8-large": {},
+}
+
+
+@pytest.mark.parametrize("name", HOPPER_TILES)
+def test_the_gluon_kernels_compile(name):
+    """No default uses them, and Gluon's names move between releases."""
+    forced = tables.intercept(lambda choice: choice.config._replace(hopper=True, **HOPPER_TILES[name]))
+    with compiling_for(GPUS[90]) as kernels, forced:
+        CALLS[name]()
+    (kernel,) = (kernel for kernel in kernels if kernel.compiled.src.fn.is_gluon())
+    assert "GMMA" in kernel.sass
+    assert kernel.spills == 0
 
 
 @pytest.mark.parametrize("capability", [90, 100, 120])

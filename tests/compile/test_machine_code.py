@@ -18,7 +18,7 @@ BLANK_CALLS = {
     "fp8": lambda case: calls.fp8(case.tokens),
 }
 MOST_LAUNCHES = {"prefill": 1, "mla": 2, "qkv": 1, "routing": 2, "fp8": 2}
-PRODUCT_KERNELS = {"attend", "_attend", "_project"}
+PRODUCT_KERNELS = {"_attend", "_project"}
 
 # The whole-warpgroup and tensor-memory instructions take at least 64 rows; smaller tiles use the warp's own.
 TENSOR_CORES = {90: r"\b[HQ]GMMA\b", 100: r"\bUTC[HQ]MMA\b"}
@@ -42,14 +42,11 @@ def test_default_configurations(suite, capability):
         assert kernel.spills == 0, where
         assert kernel.shared_memory <= gpu.shared_memory, where
         if kernel.name in PRODUCT_KERNELS:
-            small = kernel.config.block_m < 64 and not getattr(kernel.config, "hopper", False)
-            product = SMALL_TENSOR_CORES if small else TENSOR_CORES[capability]
+            product = SMALL_TENSOR_CORES if kernel.config.block_m < 64 else TENSOR_CORES[capability]
             loops = [*kernel.loops, kernel.sass]  # a short loop may be unrolled whole
             main_loop = min((loop for loop in loops if re.search(product, loop)), key=len, default=None)
             assert main_loop is not None, where
-            # In a warp-specialised kernel, another warp's loop does the loading.
-            loading = "".join(kernel.loops) if getattr(kernel.config, "hopper", False) else main_loop
-            assert re.search(WIDE_LOAD, loading), where
+            assert re.search(WIDE_LOAD, main_loop), where
 
 
 SERVING_CALLS = {
