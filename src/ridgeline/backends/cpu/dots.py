@@ -4,16 +4,27 @@ Its vectors run along the summed axis, so each result ends with a sum across lan
 """
 
 from functools import partial
+from itertools import product
 
 from llvmlite import ir
 
 from .compiler import BOOL, FLOATS, INT, INTS, VOID, Floats, Ints, primitive, routine
-from .elements import STORAGE, emit_load_dense, emit_switch
+from .elements import E4M3_VECTORS, STORAGE, emit_load_dense, emit_load_e4m3, emit_switch
 from .fp8 import BLOCK
-from .host import HAS_BF16_DOT, LANES, REGISTERS
+from .host import HAS_BF16_DOT, LANES, PREFETCH_LEVEL, REGISTERS
 from .records import E4M3, SIZE_MASK
 from .tile import WORD, emit_multiply_add, emit_sums
-from .vectors import emit_load, emit_offset, emit_shuffle, emit_splat, emit_store, filled, floats, i64
+from .vectors import (
+    emit_load,
+    emit_offset,
+    emit_prefetch,
+    emit_shuffle,
+    emit_splat,
+    emit_store,
+    filled,
+    floats,
+    i64,
+)
 
 DOT_COLUMNS = 4
 DOT_ROWS = (REGISTERS - 1) // (DOT_COLUMNS + 1)
@@ -33,36 +44,45 @@ def _emit_lane_sums(builder: ir.IRBuilder, vectors: list[ir.Value]) -> ir.Value:
     return vectors[0]
 
 
-@primitive(VOID, INT, INT, BOOL, INT, INTS, INTS, INT, FLOATS, FLOATS, INT)
+@primitive(VOID, INT, INT, BOOL, INT, INTS, INTS, INT, INT, FLOATS, FLOATS, INT)
 def _add_dots(
     builder: ir.IRBuilder, rows: ir.Value, depth: ir.Value, pairs: ir.Value, a: ir.Value, a_rows: ir.Value,
-    weights: ir.Value, kind: ir.Value, scales: ir.Value, c: ir.Value, c_step: ir.Value,
+    weights: ir.Value, ahead: ir.Value, kind: ir.Value, scales: ir.Value, c: ir.Value, c_step: ir.Value,
 ) -> None:  # fmt: skip
     def emit_tile(height: int, known: int) -> None:
         starts = [builder.add(a, builder.load(emit_offset(builder, a_rows, row))) for row in range(height)]
         streams = [builder.load(emit_offset(builder, weights, column)) for column in range(DOT_COLUMNS)]
-        stream_step = i64(LANES * (known & SIZE_MASK or WORD))
+        size, count = known & SIZE_MASK or WORD, E4M3_VECTORS if known == E4M3 else 1
 
-        def advance(step: ir.Value, sums: list[ir.Value]) -> list[ir.Value]:
-            along = builder.mul(step, i64(LANES * WORD))
-            inputs = [emit_load(builder, builder.add(start, along)) for start in starts]
+        def load_weights(place: ir.Value) -> list[ir.Value]:
             if known == E4M3:
-                scale = builder.load(emit_offset(builder, scales, builder.udiv(step, i64(BLOCK // LANES))))
-                inputs = [builder.fmul(vector, emit_splat(builder, scale)) for vector in inputs]
-            advanced: list[ir.Value] = []
-            for stream in streams:
-                place = builder.add(stream, builder.mul(step, stream_step))
-                weight = (
-                    emit_load(builder, place) if known == _PAIRS else emit_load_dense(builder, place, known)
-                )
-                for vector in inputs:
-                    advanced.append(
-                        emit_multiply_add(builder, vector, weight, sums[len(advanced)], known == _PAIRS)
-                    )
-            return advanced
+                emit_prefetch(builder, builder.add(place, ahead), PREFETCH_LEVEL)
+                return emit_load_e4m3(builder, place)
+            return [emit_load(builder, place) if known == _PAIRS else emit_load_dense(builder, place, known)]
+
+        def load_inputs(word: ir.Value) -> list[ir.Value]:
+            inputs = [
+                emit_load(builder, builder.add(start, builder.mul(word, i64(WORD)))) for start in starts
+            ]
+            if known != E4M3:
+                return inputs
+            scale = emit_splat(
+                builder, builder.load(emit_offset(builder, scales, builder.udiv(word, i64(BLOCK))))
+            )
+            return [builder.fmul(vector, scale) for vector in inputs]
+
+        def advance(word: ir.Value, sums: list[ir.Value]) -> list[ir.Value]:
+            columns = [load_weights(builder.add(stream, builder.mul(word, i64(size)))) for stream in streams]
+            for at, vectors in enumerate(zip(*columns, strict=True)):
+                pairings = product(vectors, load_inputs(builder.add(word, i64(at * LANES))))
+                sums = [
+                    emit_multiply_add(builder, vector, weight, total, known == _PAIRS)
+                    for (weight, vector), total in zip(pairings, sums, strict=True)
+                ]
+            return sums
 
         zeros = [filled(floats, 0)] * (height * DOT_COLUMNS)
-        sums = emit_sums(builder, zeros, i64(0), builder.udiv(depth, i64(LANES)), i64(1), advance)
+        sums = emit_sums(builder, zeros, i64(0), depth, i64(count * LANES), advance)
         for row in range(height):
             place, dots = (
                 emit_offset(builder, c, builder.mul(i64(row), c_step)),
@@ -86,13 +106,16 @@ def _add_dots(
 @routine
 def add_dots(
     rows: int, depth: int, pairs: bool, a: int, a_rows: Ints,
-    weights: Ints, kind: int, scales: Floats, c: Floats, c_step: int,
+    weights: Ints, ahead: int, kind: int, scales: Floats, c: Floats, c_step: int,
 ) -> None:  # fmt: skip
     """Adds to `c[i * c_step + j]` the dot product of the words at `a + a_rows[i]` with weight row j.
 
-    `weights` holds the addresses of `DOT_COLUMNS` dense rows, and `scales` their block scales if they are
-    e4m3. `depth` counts words, in whole vectors.
+    `weights` holds the addresses of `DOT_COLUMNS` dense rows, and `depth` counts words, in whole vectors.
+    Rows of e4m3 have block `scales` and a depth of whole cache lines. Converting them keeps the processor
+    from reading far enough ahead, so the next rows, `ahead` bytes on, are prefetched.
     """
     for row in range(0, rows, DOT_ROWS):
         height = min(rows - row, DOT_ROWS)
-        _add_dots(height, depth, pairs, a, a_rows + row, weights, kind, scales, c + row * c_step, c_step)
+        _add_dots(
+            height, depth, pairs, a, a_rows + row, weights, ahead, kind, scales, c + row * c_step, c_step
+        )

@@ -3,17 +3,20 @@
 The kind is a run-time value. LLVM hoists its test out of loops, or drops it where it is a constant.
 """
 
+import math
+import struct
 from collections.abc import Callable, Mapping
 
 from llvmlite import ir
 from numba.core import cgutils
 
 from .compiler import FLOAT, INT, VOID, call, inline, primitive
-from .host import HAS_BF16_DOT, LANES
+from .host import CACHE_LINE, HAS_BF16_DOT, LANES
 from .records import BF16, E4M3, FP16, FP32, INT32, INT64, SIZE_MASK, View
 from .vectors import (
     VECTOR,
     Vector,
+    constant,
     emit_load,
     emit_offset,
     emit_pointer,
@@ -32,6 +35,7 @@ from .vectors import (
 STORAGE = {BF16: i16, FP16: i16, FP32: f32, E4M3: i8}
 # An e4m3 number's bits, moved into an fp16, read as the number divided by this, subnormals included.
 E4M3_OVER_FP16 = 256.0
+E4M3_VECTORS = CACHE_LINE // LANES if HAS_BF16_DOT else 1
 
 
 class BFloatType(ir.Type):
@@ -83,6 +87,30 @@ def emit_e4m3_as_fp16(builder: ir.IRBuilder, raw: ir.Value) -> ir.Value:
     )
 
 
+def _e4m3_as_bf16(magnitude: int) -> tuple[int, int]:
+    """The low byte and the high one."""
+    exponent, fraction = divmod(magnitude, 8)
+    value = math.ldexp(fraction + 8, exponent - 10) if exponent else math.ldexp(fraction, -9)
+    return struct.unpack("2xbb", struct.pack("<f", math.nan if magnitude == 0x7F else value))
+
+
+def emit_e4m3_as_bf16(builder: ir.IRBuilder, address: ir.Value) -> tuple[ir.Value, ir.Value]:
+    """Looks up the low and the high bytes of a cache line of e4m3 numbers. It needs `HAS_BF16_DOT`."""
+    raw = emit_load(builder, address, ir.VectorType(i8, CACHE_LINE))
+    low, high = (
+        call(
+            builder,
+            "llvm.x86.avx512.vpermi2var.qi.512",
+            raw.type,
+            constant(i8, table[:64]),
+            raw,
+            constant(i8, table[64:]),
+        )
+        for table in zip(*map(_e4m3_as_bf16, range(128)), strict=True)
+    )
+    return low, builder.or_(high, builder.and_(raw, filled(raw.type, -128)))
+
+
 def emit_widen(builder: ir.IRBuilder, raw: ir.Value, kind: int) -> ir.Value:
     """Converts stored elements to fp32."""
     wide, bits = (ir.VectorType(element, raw.type.count) for element in (f32, i32))
@@ -121,6 +149,20 @@ def emit_narrow(builder: ir.IRBuilder, vector: ir.Value, kind: int) -> ir.Value:
 
 def emit_load_dense(builder: ir.IRBuilder, address: ir.Value, kind: int, count: int = LANES) -> ir.Value:
     return emit_widen(builder, emit_load(builder, address, ir.VectorType(STORAGE[kind], count)), kind)
+
+
+def emit_load_e4m3(builder: ir.IRBuilder, address: ir.Value) -> list[ir.Value]:
+    """Consecutive vectors of e4m3 numbers, as many as convert fastest together: `E4M3_VECTORS`."""
+    if not HAS_BF16_DOT:
+        return [emit_load_dense(builder, address, E4M3)]
+    low, high = emit_e4m3_as_bf16(builder, address)
+    upper_halves = constant(ir.IntType(1), [0, 0, 1, 1] * LANES)
+    vectors = []
+    for first in range(0, CACHE_LINE, LANES):
+        order = constant(i8, (first + lane + byte for lane in range(LANES) for byte in (0, 0, 0, CACHE_LINE)))
+        spread = call(builder, "llvm.x86.avx512.vpermi2var.qi.512", low.type, low, order, high)
+        vectors.append(builder.bitcast(builder.select(upper_halves, spread, filled(low.type, 0)), floats))
+    return vectors
 
 
 def _emit_copy(builder: ir.IRBuilder, kind: int, count: ir.Value, *ends: tuple[ir.Value, ir.Value]) -> None:

@@ -26,7 +26,7 @@ _NO_PROJECTION = _pack_projection(ABSENT, ABSENT, ABSENT, ABSENT, 0, 0, 0)
 
 def can_stream(rows: int, depth: int, weights: Sequence[Tensor]) -> bool:
     """Whether dot products are best, which take dense rows of whole vectors."""
-    return rows <= FEW_ROWS and depth % (2 * LANES) == 0 and all(weight.stride(1) == 1 for weight in weights)
+    return rows <= FEW_ROWS and depth % (4 * LANES) == 0 and all(weight.stride(1) == 1 for weight in weights)
 
 
 def project(

@@ -1,25 +1,19 @@
 """Turns rows of any dtype and stride into the words that the tiles multiply."""
 
-import math
-import struct
-
 from llvmlite import ir
 
-from .compiler import FLOATS, INT, INTS, VOID, Floats, Ints, call, inline, primitive, routine
-from .elements import load_dense, locate, pair_along, read, store_dense, write
+from .compiler import FLOATS, INT, INTS, VOID, Floats, Ints, inline, primitive, routine
+from .elements import emit_e4m3_as_bf16, load_dense, locate, pair_along, read, store_dense, write
 from .host import HAS_BF16_DOT, LANES
 from .records import BF16, E4M3, FP32, SIZE_MASK, View
 from .vectors import (
     ceil_div,
-    constant,
     emit_load,
     emit_offset,
     emit_shuffle,
     emit_store,
     fill,
-    filled,
     floats_at,
-    i8,
     i16,
     i64,
     load,
@@ -44,31 +38,12 @@ def holds_words(view: View, pairs: bool) -> bool:
     return view.step == 1 and view.kind == (BF16 if pairs else FP32)
 
 
-def _e4m3_as_bf16(magnitude: int) -> tuple[int, int]:
-    """The low byte and the high one."""
-    exponent, fraction = divmod(magnitude, 8)
-    value = math.ldexp(fraction + 8, exponent - 10) if exponent else math.ldexp(fraction, -9)
-    return struct.unpack("2xbb", struct.pack("<f", math.nan if magnitude == 0x7F else value))
-
-
 @primitive(VOID, INT, FLOATS)
 def _stage_e4m3_pairs(builder: ir.IRBuilder, address: ir.Value, target: ir.Value) -> None:
-    """Looks up a vector of e4m3 numbers, which makes two of bf16 pairs."""
+    """Turns a cache line of e4m3 numbers into two vectors of bf16 pairs."""
     if not HAS_BF16_DOT:
         return
-    raw = emit_load(builder, address, ir.VectorType(i8, 64))
-    low, high = (
-        call(
-            builder,
-            "llvm.x86.avx512.vpermi2var.qi.512",
-            raw.type,
-            constant(i8, table[:64]),
-            raw,
-            constant(i8, table[64:]),
-        )
-        for table in zip(*map(_e4m3_as_bf16, range(128)), strict=True)
-    )
-    high = builder.or_(high, builder.and_(raw, filled(raw.type, -128)))
+    low, high = emit_e4m3_as_bf16(builder, address)
     for half in (0, 1):
         zipped = (32 * half + lane + byte for lane in range(32) for byte in (0, 64))
         emit_store(
