@@ -7,7 +7,7 @@ from .elements import load_dense, locate, pair_across, read, read_index
 from .host import HAS_BF16_DOT, LANES, PANEL
 from .memory import carve
 from .packing import count_words, holds_words, stage_row, transpose_listed, whole_vectors, zip_pairs
-from .prefetch import TO_READ, enqueue_listed, queue_floats
+from .prefetch import TO_READ, enqueue_listed, queue_floats, translate
 from .records import SIZE_MASK, View, layout
 from .schedule import DECODE_ROWS, TILE_ROWS, TILE_VALUES, Attention, Job, Tile, request_at
 from .tile import WORD
@@ -155,6 +155,8 @@ def enqueue_keys(attention: Attention, tile: Tile, table: Ints, count: int, queu
         _enqueue_heads(queue, attention.k_rope, table + ROPE_ROWS, count, tile, attention.rope_dim)
     if attention.v.address != attention.k.address:
         _enqueue_heads(queue, attention.v, table + VALUE_ROWS, count, tile, attention.value_dim)
+    if attention.page_size:
+        translate(queue)
 
 
 @inline

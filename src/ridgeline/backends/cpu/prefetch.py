@@ -52,12 +52,19 @@ def enqueue_listed(queue: Ints, rows: Ints, count: int, offset: int, size: int, 
 
 
 @inline
-def spread(queue: Ints, products: int) -> None:
-    """Paces the queue to empty a little before that many vector products are done."""
-    # A lone prefetch that misses the TLB stalls the core; a tight run of them overlaps the page walks.
+def translate(queue: Ints) -> None:
+    """Requests both ends of every span now, for spans that are scattered over many pages of memory.
+
+    A lone prefetch that misses the TLB stalls the core, but a tight run of them overlaps the page walks.
+    """
     for at in range(HEADER, queue[END], 2):
         _prefetch(queue[at])
         _prefetch(queue[at + 1] - 1)
+
+
+@inline
+def spread(queue: Ints, products: int) -> None:
+    """Paces the queue to empty a little before that many vector products are done."""
     queue[RATE] = (9 * queue[BYTES] << FRACTION_BITS) // (8 * max(products, 1)) + 1
 
 
