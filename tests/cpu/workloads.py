@@ -29,6 +29,7 @@ TILINGS = OPS | {
     "prefill-decode": partial(prefill, [1, 2, 1], [1500, 700, 3], heads=(20, 10), page_size=16),
     "prefill-one-kv-head": partial(prefill, [37], [300], heads=(7, 1), dims=(192, 80), softcap=20.0),
     "prefill-window": partial(prefill, [400], heads=(3, 3), dims=(48, 48), window_left=99, dtype=FP16),
+    "prefill-large-partials": partial(prefill, [1], [2100], heads=(512, 32), dims=(16, 256)),
     "mla-short-tiles": partial(mla, [300], heads=100, widths=(512, 64), page_size=64),
     "mla-many-heads-split": partial(mla, [2100], heads=128, widths=(128, 16), dtype=FP32),
     "mla-speculative": partial(mla, [700, 3], heads=5, queries=3, dtype=FP16),

@@ -113,7 +113,7 @@ class Tile(NamedTuple):
 
 
 SUMMARY_BYTES, REQUEST_BYTES = layout(Summary).size, layout(Request).size
-_summary_at, _request_at = record_at(Summary), record_at(Request)
+_summary_at, _request_at, tile_at = record_at(Summary), record_at(Request), record_at(Tile)
 
 
 @inline
