@@ -111,6 +111,14 @@ def test_out_may_be_the_queries(backend, sample):
     assert same_bits(call.but(out=call.tensors[0]).run(), expected)
 
 
+@pytest.mark.parametrize("shift", [-100, 100])
+def test_out_may_overlap_the_keys_through_another_storage(backend, shift):
+    call = cases.prefill([260], heads=(1, 1), causal=False).on(backend)
+    buffer = call["k"].new_empty(460, 1, 64)
+    k, out = (torch.from_dlpack(buffer[start : start + 260]) for start in (100, 100 + shift))
+    call.check(call.but(k=k.copy_(call["k"]), out=out).run())
+
+
 @every_op
 def test_parameters_are_accepted_and_backward_raises(backend, sample):
     call = sample(20).on(backend)

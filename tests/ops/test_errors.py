@@ -76,6 +76,9 @@ WRONG_VALUES = {
         ("sinks", torch.zeros(2), "2"),
         ("out", torch.empty(6, 4, 32, dtype=torch.bfloat16), "32"),
         ("out", torch.empty(64, dtype=torch.bfloat16).expand(6, 4, 64), "strides"),
+        ("out", torch.empty(6, 160, dtype=torch.bfloat16).unfold(1, 64, 32), "strides"),
+        ("out", torch.empty(576, dtype=torch.bfloat16).as_strided((6, 4, 64), (64, 64, 1)), "strides"),
+        ("out", torch.empty(1536, dtype=torch.bfloat16).as_strided((6, 4, 64), (255, 64, 1)), "strides"),
     ],
     "prefill-paged": [
         ("kv_lens", None, "None"),

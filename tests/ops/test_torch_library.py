@@ -6,6 +6,7 @@ import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
 import pytest
 import torch
 from torch.fx.experimental import _config as shape_config
@@ -84,6 +85,34 @@ def test_out_is_written_under_compilation(backend, op):
     assert same_bits(out, call.run()[0])
 
 
+def test_one_graph_serves_a_strided_out_of_every_length(backend):
+    first, second = (SAMPLES["prefill"](n).on(backend) for n in (21, 27))
+    function = compiled(first)
+    for call, stance in ((first, "default"), (second, "fail_on_recompile")):
+        out = torch.empty_like(call["q"].transpose(0, 1).contiguous()).transpose(0, 1)
+        with torch.compiler.set_stance(stance), shape_config.patch(use_duck_shape=False):
+            function(call.but(out=out).arguments)
+        assert same_bits(out, call.run()[0])
+
+
+def test_a_graph_break_does_not_send_the_compiler_into_the_back_end(backend):
+    call = SAMPLES["prefill"](20).on(backend).but(sm_scale=1 / np.sqrt(64))  # NumPy's scalars break a graph
+    expected = call.run()
+    torch.compiler.reset()
+    frames = torch._dynamo.utils.counters["frames"]
+    before = frames["total"]
+    assert same_bits(torch.compile(rl.ragged_prefill, backend="eager")(**call.arguments), expected)
+    assert 0 < frames["total"] - before <= 2
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.trace.* is deprecated")
+def test_jit_trace_is_refused(backend):
+    call = SAMPLES["topk"](6).on(backend)
+    call.run()
+    with pytest.raises(RuntimeError, match=r"use torch\.export"):
+        torch.jit.trace(Caller(call), (call.tensors,))
+
+
 def test_backward_raises_under_compilation_and_forward_does_not(backend):
     call = SAMPLES["qkv"](20).on(backend).map(torch.Tensor.requires_grad_)
     q, _, _ = compiled(call)(call.arguments)
@@ -120,6 +149,13 @@ def test_an_exported_prefill_serves_any_number_of_requests(backend, strict):
     lengths = [{0: torch.export.Dim("bounds")} if tensor.ndim == 1 else {} for tensor in first.tensors]
     program = torch.export.export(Caller(first), (first.tensors,), dynamic_shapes=(lengths,), strict=strict)
     assert same_bits(program.module()(second.tensors), tree_leaves(second.run()))
+
+
+def test_an_exported_program_checks_its_tensors(backend):
+    call = SAMPLES["prefill"](20).on(backend)
+    program = torch.export.export(Caller(call), (call.tensors,)).module()
+    with pytest.raises(TypeError, match=r"^qo_indptr: expected dtype"):
+        program(call.but(qo_indptr=call["qo_indptr"].float()).tensors)
 
 
 def test_inductor_runs_every_op_under_inference_mode_and_autocast(backend):

@@ -53,10 +53,15 @@ def output(value: Tensor | None, shape: Shape, like: Tensor) -> None:
     if value is None:
         return
     sizes = tensor("out", value, (like.dtype,), shape, like.device)
-    if not value.is_contiguous() and any(
-        n > 1 and s == 0 for n, s in zip(sizes, value.stride(), strict=True)
-    ):
-        raise ValueError(f"out: expected each element to have its own memory, got strides {value.stride()}")
+    if value.is_contiguous():
+        return
+    # Each axis must step over all that the finer ones span. Pairwise, since symbolic strides can't be sorted.
+    axes = [(size, stride) for size, stride in zip(sizes, value.stride(), strict=True) if size > 1]
+    for at, (_, stride) in enumerate(axes):
+        if stride <= sum([(size - 1) * step for size, step in axes[:at] + axes[at + 1 :] if step <= stride]):
+            raise ValueError(
+                f"out: expected axes that neither overlap nor interleave, got strides {value.stride()}"
+            )
 
 
 def filled(name: str, size: int) -> int:
@@ -112,14 +117,18 @@ def present(reason: str, **arguments: object) -> None:
             raise ValueError(f"{name}: expected a tensor {reason}, got None")
 
 
-def lse_scale(lse_base: object) -> float:
-    """Returns the factor that turns a base-2 logarithm into one in `lse_base`."""
-    base = lse_base if type(lse_base) is int else number("lse_base", lse_base)
+def lse_base(value: object) -> float:
+    base = value if type(value) is int else number("lse_base", value)
     if base == 2:
-        return 1.0
+        return 2.0
     if base == math.e:
-        return math.log(2)
-    raise ValueError(f"lse_base: expected 2 or math.e, got {lse_base}")
+        return math.e
+    raise ValueError(f"lse_base: expected 2 or math.e, got {value}")
+
+
+def lse_scale(base: float) -> float:
+    """Returns the factor that turns a base-2 logarithm into one in that base."""
+    return math.log(2, base)
 
 
 def _either(options: Sequence[object]) -> str:

@@ -13,6 +13,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._C._dynamo import eval_frame
 
 BACKENDS = {"cpu": "cpu", "cuda": "gpu"}
 MOST_SIGNATURES = 1024  # for each op
@@ -36,8 +37,9 @@ class _Call:
 class Op:
     """An op whose arguments are tensors, of which all but the first may be None, and then options.
 
-    `check(*arguments)` returns the options in the schema's form, and reads no tensor's values. Given those,
-    `allocate(*arguments)` returns the empty outputs, and `fill(backend, outputs, *arguments)` computes them.
+    `check(*arguments)` reads no tensor's values. It returns the options as the schema's types, and must
+    accept those too. Given them, `allocate(*arguments)` returns the empty outputs, and
+    `fill(backend, outputs, *arguments)` computes them.
     `fill` may return `repeat(*tensors, *outputs)`, which then stands in for it on that signature.
     """
 
@@ -52,7 +54,6 @@ class Op:
         self._package, self._check, self._allocate, self._fill = package, check, allocate, fill
         self._tensor_count = schema.count("Tensor")
         self._checked: dict[Any, _Call] = {}
-        self._dispatched: dict[Any, _Call] = {}
         name = _LIBRARY.define(f"{schema} -> Tensor[]", tags=(torch.Tag.pt2_compliant_tag,))
         self._registered = getattr(torch.ops.ridgeline, name).default
         _LIBRARY.impl(name, self._run_dispatched, "CompositeExplicitAutograd")
@@ -69,10 +70,12 @@ class Op:
             except (RuntimeError, TypeError):
                 signature = None  # a tensor without strides or an unhashable option, which the check names
         if call is None:
+            if torch.jit.is_tracing():
+                raise RuntimeError("Ridgeline's ops don't support torch.jit.trace; use torch.export")
             options = self._check(*tensors, *options, *(() if out is None else (out,)))
             if signature is None or tensors[0].is_meta:
                 return _copy_first(self._registered(*tensors, *options), out)
-            call = _remember(self._checked, signature, options)
+            call = self._remember(signature, options)
         if out is not None:
             if _shares_memory(out, tensors):
                 return _copy_first(self._run_dispatched(*tensors, *call.options), out)
@@ -80,11 +83,20 @@ class Op:
         return self._run(call, tensors, out)
 
     def _run_dispatched(self, *arguments: Any) -> list[Tensor]:
+        """Checks again, since an exported program takes tensors of any dtype or device."""
         tensors, options = arguments[: self._tensor_count], arguments[self._tensor_count :]
         signature = _signature(tensors, options)
         return self._run(
-            self._dispatched.get(signature) or _remember(self._dispatched, signature, options), tensors
+            self._checked.get(signature) or self._remember(signature, self._check(*arguments)), tensors
         )
+
+    def _remember(self, signature: Any, options: Options) -> _Call:
+        call = _Call(options)
+        if signature is not None:
+            if len(self._checked) >= MOST_SIGNATURES:
+                self._checked.clear()
+            self._checked[signature] = call
+        return call
 
     def _run(self, call: _Call, tensors: Tensors, out: Tensor | None = None) -> list[Tensor]:
         first = tensors[0]
@@ -103,6 +115,13 @@ class Op:
         if device.type not in BACKENDS:
             raise ValueError(f"expected tensors on a CPU or a CUDA device, got {device}")
         return _import_backend(self._package, BACKENDS[device.type])
+
+
+# After a graph break, torch.compile would compile each function below these, down to Numba's own. It still
+# follows them from a caller. `torch.compiler.disable` would prevent that, and takes a second to import.
+for _entry in (Op.__call__, Op._run_dispatched):
+    _skip = eval_frame._FrameAction.SKIP
+    eval_frame.set_code_exec_strategy(_entry.__code__, eval_frame._FrameExecStrategy(_skip, _skip))
 
 
 def on_rows(fill: Callable[..., Repeat | None], x: Tensor, *others: Any) -> Repeat | None:
@@ -143,22 +162,20 @@ def _signature(tensors: Tensors, options: Options) -> tuple[Any, ...] | None:
     return tuple(signature)
 
 
-def _remember(calls: dict[Any, _Call], signature: Any, options: Options) -> _Call:
-    call = _Call(options)
-    if signature is not None:
-        if len(calls) >= MOST_SIGNATURES:
-            calls.clear()
-        calls[signature] = call
-    return call
-
-
 def _copy_first(outputs: list[Tensor], out: Tensor | None) -> list[Tensor]:
     return outputs if out is None else [out.copy_(outputs[0]), *outputs[1:]]
 
 
 def _shares_memory(out: Tensor, tensors: Tensors) -> bool:
-    storage = out.untyped_storage().data_ptr()
-    return any(tensor is not None and tensor.untyped_storage().data_ptr() == storage for tensor in tensors)
+    """By address, since NumPy and DLPack give each view of one buffer a storage of its own."""
+    written = out.untyped_storage()
+    start, size = written.data_ptr(), written.nbytes()
+    for tensor in tensors:
+        if tensor is not None:
+            read = tensor.untyped_storage()
+            if -read.nbytes() < read.data_ptr() - start < size:
+                return True
+    return False
 
 
 def _note_inputs(ctx: Any, inputs: Sequence[Any], output: object) -> None:

@@ -28,7 +28,7 @@ def _check(out_a: Tensor, lse_a: Tensor, out_b: Tensor, lse_b: Tensor, lse_base:
     checks.tensor("out_b", out_b, (out_a.dtype,), shape, out_a.device)
     checks.tensor("lse_a", lse_a, (torch.float32,), shape[:-1], out_a.device)
     checks.tensor("lse_b", lse_b, (torch.float32,), shape[:-1], out_a.device)
-    return (checks.lse_scale(lse_base),)
+    return (checks.lse_base(lse_base),)
 
 
 def _allocate(out_a: Tensor, lse_a: Tensor, *others: Any) -> list[Tensor]:
@@ -42,18 +42,18 @@ def _fill(
     lse_a: Tensor,
     out_b: Tensor,
     lse_b: Tensor,
-    lse_scale: float,
+    lse_base: float,
 ) -> None:
     out, lse = outputs
     if out.ndim != 3:
         rows = (-1, lse.shape[-1] if lse.ndim else 1)
         out_a, out_b, out = (t.reshape(*rows, out.shape[-1]) for t in (out_a, out_b, out))
         lse_a, lse_b, lse = (t.reshape(rows) for t in (lse_a, lse_b, lse))
-    backend.merge_attention(out_a, lse_a, out_b, lse_b, lse_scale, out, lse)
+    backend.merge_attention(out_a, lse_a, out_b, lse_b, checks.lse_scale(lse_base), out, lse)
 
 
 _OP = Op(
-    "merge_attention(Tensor out_a, Tensor lse_a, Tensor out_b, Tensor lse_b, float lse_scale)",
+    "merge_attention(Tensor out_a, Tensor lse_a, Tensor out_b, Tensor lse_b, float lse_base)",
     __name__,
     _check,
     _allocate,

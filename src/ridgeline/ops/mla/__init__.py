@@ -94,7 +94,7 @@ def _check(
         checks.present("with a block_table or a page size over 1", kv_lens=kv_lens)
     checks.flag("return_lse", return_lse)
     checks.output(out, shape, q_nope)
-    return checks.number("sm_scale", sm_scale), checks.lse_scale(lse_base), return_lse
+    return checks.number("sm_scale", sm_scale), checks.lse_base(lse_base), return_lse
 
 
 def _allocate(q_nope: Tensor, *others: Any, out: Tensor | None = None) -> list[Tensor]:
@@ -105,12 +105,14 @@ def _allocate(q_nope: Tensor, *others: Any, out: Tensor | None = None) -> list[T
 
 
 def _fill(backend: ModuleType, outputs: list[Tensor], *arguments: Any) -> Repeat | None:
-    return backend.mla_decode(*arguments[:-1], outputs[0], outputs[1] if arguments[-1] else None)
+    *inputs, lse_base, return_lse = arguments
+    lse = outputs[1] if return_lse else None
+    return backend.mla_decode(*inputs, checks.lse_scale(lse_base), outputs[0], lse)
 
 
 _OP = Op(
     "mla_decode(Tensor q_nope, Tensor q_pe, Tensor ckv_cache, Tensor kpe_cache, Tensor? kv_indptr, "
-    "Tensor? kv_indices, Tensor? block_table, Tensor? kv_lens, float sm_scale, float lse_scale, "
+    "Tensor? kv_indices, Tensor? block_table, Tensor? kv_lens, float sm_scale, float lse_base, "
     "bool return_lse)",
     __name__,
     _check,

@@ -95,8 +95,7 @@ def _check(
         *slots, kv_heads, _ = checks.tensor("k", k, dtype, ("Tk", "Hkv", head_dim), device)
         if is_square:
             checks.tensor("k (with no kv_indptr)", k, dtype, (tokens, "Hkv", head_dim))
-        else:
-            checks.tensor("kv_indptr", kv_indptr, checks.INDICES, (bounds,), device)
+        checks.tensor("kv_indptr", kv_indptr, checks.INDICES, (bounds,), device)
     else:
         checks.absent("with a block_table", kv_indptr=kv_indptr)
         checks.present("with a block_table", kv_lens=kv_lens)
@@ -129,7 +128,7 @@ def _check(
     if sinks is not None:
         checks.tensor("sinks", sinks, checks.FLOATS, (heads,), device)
     checks.output(out, (tokens, heads, value_dim), q)
-    return causal, sm_scale, window_left, softcap, checks.lse_scale(lse_base), return_lse
+    return is_square, causal, sm_scale, window_left, softcap, checks.lse_base(lse_base), return_lse
 
 
 def _allocate(q: Tensor, k: Tensor, v: Tensor, *others: Any, out: Tensor | None = None) -> list[Tensor]:
@@ -140,17 +139,17 @@ def _allocate(q: Tensor, k: Tensor, v: Tensor, *others: Any, out: Tensor | None 
 
 
 def _fill(backend: ModuleType, outputs: list[Tensor], q: Tensor, *others: Any) -> Repeat | None:
-    *inputs, sm_scale, window_left, softcap, lse_scale, return_lse = others
+    *inputs, _, causal, sm_scale, window_left, softcap, lse_base, return_lse = others
     if sm_scale is None:
         sm_scale = 1 / math.sqrt(q.shape[-1])
-    lse = outputs[1] if return_lse else None
-    return backend.ragged_prefill(q, *inputs, sm_scale, window_left, softcap, lse_scale, outputs[0], lse)
+    options = (causal, sm_scale, window_left, softcap, checks.lse_scale(lse_base))
+    return backend.ragged_prefill(q, *inputs, *options, outputs[0], outputs[1] if return_lse else None)
 
 
 _OP = Op(
     "ragged_prefill(Tensor q, Tensor k, Tensor v, Tensor qo_indptr, Tensor? kv_indptr, Tensor? block_table, "
-    "Tensor? kv_lens, Tensor? kv_starts, Tensor? sinks, bool causal, float? sm_scale, SymInt? window_left, "
-    "float? softcap, float lse_scale, bool return_lse)",
+    "Tensor? kv_lens, Tensor? kv_starts, Tensor? sinks, bool is_square, bool causal, float? sm_scale, "
+    "SymInt? window_left, float? softcap, float lse_base, bool return_lse)",
     __name__,
     _check,
     _allocate,

@@ -97,22 +97,26 @@ def _check_options(
     renormalize: bool,
     ids_dtype: torch.dtype,
 ) -> Options:
-    """Returns the fields of a `Rule`, then `ids_dtype`."""
     if bias is not None:
         checks.tensor("bias", bias, checks.FLOATS, (experts,), device)
     num_groups = checks.integer("num_groups", num_groups, 1)
     if experts % num_groups:
         raise ValueError(f"num_groups: expected a divisor of the {experts} experts, got {num_groups}")
-    group_size = experts // num_groups
     top_groups = checks.integer("top_groups", top_groups, 1, num_groups)
-    top_k = checks.integer("top_k", top_k, 1, top_groups * group_size)
+    top_k = checks.integer("top_k", top_k, 1, top_groups * (experts // num_groups))
     checks.choice("scoring", scoring, ("sigmoid", "softmax"), str)
     checks.choice("group_score", group_score, ("top2", "max"), str)
     checks.flag("renormalize", renormalize)
     if ids_dtype not in checks.INDICES:
         raise TypeError(f"ids_dtype: expected torch.int32 or torch.int64, got {ids_dtype!r}")
-    softmax, top2 = scoring == "softmax", bool(group_score == "top2" and group_size > 1)
-    return top_k, num_groups, top_groups, checks.number("scale", scale), softmax, top2, renormalize, ids_dtype
+    scale = checks.number("scale", scale)
+    return top_k, num_groups, top_groups, scale, scoring, group_score, renormalize, ids_dtype
+
+
+def _make_rule(experts: int, options: Options) -> Rule:
+    top_k, num_groups, top_groups, scale, scoring, group_score, renormalize, _ = options
+    top2 = bool(group_score == "top2" and experts > num_groups)
+    return Rule(top_k, num_groups, top_groups, scale, bool(scoring == "softmax"), top2, renormalize)
 
 
 def _allocate(x: Tensor, *others: Any) -> list[Tensor]:
@@ -124,18 +128,18 @@ def _allocate(x: Tensor, *others: Any) -> list[Tensor]:
 def _route(
     backend: ModuleType, outputs: list[Tensor], x: Tensor, weight: Tensor, bias: Tensor | None, *options: Any
 ) -> Repeat | None:
-    return on_rows(backend.route_experts, x, weight, bias, Rule(*options[:-1]), *outputs)
+    return on_rows(backend.route_experts, x, weight, bias, _make_rule(weight.shape[0], options), *outputs)
 
 
 def _select(
     backend: ModuleType, outputs: list[Tensor], logits: Tensor, bias: Tensor | None, *options: Any
 ) -> Repeat | None:
-    return on_rows(backend.grouped_topk, logits, bias, Rule(*options[:-1]), *outputs)
+    return on_rows(backend.grouped_topk, logits, bias, _make_rule(logits.shape[-1], options), *outputs)
 
 
 _OPTIONS = (
-    "Tensor? bias, SymInt top_k, SymInt num_groups, SymInt top_groups, float scale, bool softmax, bool top2, "
-    "bool renormalize, ScalarType ids_dtype"
+    "Tensor? bias, SymInt top_k, SymInt num_groups, SymInt top_groups, float scale, str scoring, "
+    "str group_score, bool renormalize, ScalarType ids_dtype"
 )
 _ROUTE = Op(f"route_experts(Tensor x, Tensor weight, {_OPTIONS})", __name__, _check_route, _allocate, _route)
 _SELECT = Op(f"grouped_topk(Tensor logits, {_OPTIONS})", __name__, _check_select, _allocate, _select)
