@@ -9,11 +9,12 @@ INTERRUPTED = 130
 
 
 @contextmanager
-def in_one_line(exit_code: int = 2) -> Iterator[None]:
+def in_one_line(exit_code: int = 2, reports_interrupt: bool = True) -> Iterator[None]:
     try:
         yield
     except KeyboardInterrupt:
-        typer.echo("Interrupted.", err=True)
+        if reports_interrupt:
+            typer.echo("Interrupted.", err=True)
         raise typer.Exit(INTERRUPTED) from None
     except BrokenPipeError:
         raise  # the reader has had enough, which Typer takes quietly

@@ -4,8 +4,7 @@ import gc
 import json
 import math
 import sys
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable
 from enum import StrEnum
 from functools import partial
 from pathlib import Path
@@ -13,6 +12,7 @@ from typing import Annotated, Any
 
 import typer
 
+from .errors import in_one_line
 from .options import Db
 
 app = typer.Typer(no_args_is_help=True, help="Keep, search, compare and serve benchmark runs.")
@@ -28,23 +28,7 @@ class Sort(StrEnum):
     NEWEST = "newest"
 
 
-@contextmanager
-def _errors() -> Iterator[None]:
-    try:
-        yield
-    except BrokenPipeError:
-        raise  # the reader has had enough, which Typer takes quietly
-    except ImportError as error:
-        typer.echo(f"error: this command needs {error.name}; pip install it", err=True)
-        raise typer.Exit(2) from None
-    except (OSError, ValueError) as error:
-        from ..index.display import printable
-
-        message = str(error)
-        if isinstance(error, OSError) and error.strerror:
-            message = f"{error.filename}: {error.strerror}" if error.filename else error.strerror
-        typer.echo(f"error: {printable(' '.join(message.splitlines()))}", err=True)
-        raise typer.Exit(2) from None
+_errors = partial(in_one_line, reports_interrupt=False)
 
 
 def _print_json(value: Any) -> None:

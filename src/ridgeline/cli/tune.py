@@ -9,12 +9,13 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
-from rich.table import Table
 
 from .errors import in_one_line
 from .options import Suites
 
 if TYPE_CHECKING:
+    from rich.table import Table
+
     from ..backends.gpu.tables import Choice
     from ..tuning.search import Trial
 
@@ -102,7 +103,9 @@ def _tune(
     say(console, f"Saved to {path}")
 
 
-def _summarize(suite: str, trials: "list[Trial]", winners: "list[Choice]") -> Table:
+def _summarize(suite: str, trials: "list[Trial]", winners: "list[Choice]") -> "Table":
+    from rich.table import Table
+
     table = Table("case", "tried", "wrong", "before µs", "after µs", title=suite, box=None)
     won = {(winner.shape, winner.sizes): winner.config for winner in winners}
     for trial in trials:
