@@ -38,7 +38,7 @@ TILINGS = OPS | {
     "qkv-odd-depth": partial(qkv, 70, width=1027, heads=(3, 1, 1), head_dim=7),
     "qkv-fp16": partial(qkv, 300, width=600, heads=(9, 1, 1), dtype=FP16),
     "qkv-fp32": partial(qkv, 131, width=600, dtype=FP32),
-    **{f"fp8-prequantized-{rows}": partial(fp8, rows, width=2176, prequantized="qkv") for rows in (3, 5, 90)},
+    **{f"fp8-prequantized-{rows}": partial(fp8, rows, width=2176, prequantized="qkv") for rows in (5, 7, 90)},
     "fp8-mixed-odd-depth": partial(fp8, 17, width=2051, prequantized="k", dtype=FP16),
     "fp8-slabs": partial(fp8, 2100, width=1030, heads=(2, 1, 1), head_dim=16),
     "route-fp32-weight": partial(route, 70, width=600, experts=160, weight_dtype=FP32),

@@ -20,7 +20,6 @@ from .vectors import (
     emit_prefetch,
     emit_shuffle,
     emit_splat,
-    emit_store,
     filled,
     floats,
     i64,
@@ -28,6 +27,8 @@ from .vectors import (
 
 DOT_COLUMNS = 4
 DOT_ROWS = (REGISTERS - 1) // (DOT_COLUMNS + 1)
+E4M3_ROWS = DOT_ROWS if E4M3_VECTORS == 1 else 2  # several vectors of each weight leave few registers
+PREFETCH_BYTES = 2048  # ahead of each stream, which carries it across pages
 _PAIRS = 0  # stands for a kind: bf16 weights that are multiplied as they are
 
 
@@ -44,10 +45,11 @@ def _emit_lane_sums(builder: ir.IRBuilder, vectors: list[ir.Value]) -> ir.Value:
     return vectors[0]
 
 
-@primitive(VOID, INT, INT, BOOL, INT, INTS, INTS, INT, INT, FLOATS, FLOATS, INT)
+@primitive(VOID, INT, INT, BOOL, INT, INTS, INTS, INT, FLOATS, FLOATS, INT, INT)
 def _add_dots(
     builder: ir.IRBuilder, rows: ir.Value, depth: ir.Value, pairs: ir.Value, a: ir.Value, a_rows: ir.Value,
-    weights: ir.Value, ahead: ir.Value, kind: ir.Value, scales: ir.Value, c: ir.Value, c_step: ir.Value,
+    weights: ir.Value, kind: ir.Value, scales: ir.Value, c: ir.Value, c_step: ir.Value,
+    spacing: ir.Value,
 ) -> None:  # fmt: skip
     def emit_tile(height: int, known: int) -> None:
         starts = [builder.add(a, builder.load(emit_offset(builder, a_rows, row))) for row in range(height)]
@@ -55,8 +57,8 @@ def _add_dots(
         size, count = known & SIZE_MASK or WORD, E4M3_VECTORS if known == E4M3 else 1
 
         def load_weights(place: ir.Value) -> list[ir.Value]:
+            emit_prefetch(builder, builder.add(place, i64(PREFETCH_BYTES)), PREFETCH_LEVEL)
             if known == E4M3:
-                emit_prefetch(builder, builder.add(place, ahead), PREFETCH_LEVEL)
                 return emit_load_e4m3(builder, place)
             return [emit_load(builder, place) if known == _PAIRS else emit_load_dense(builder, place, known)]
 
@@ -84,16 +86,17 @@ def _add_dots(
         zeros = [filled(floats, 0)] * (height * DOT_COLUMNS)
         sums = emit_sums(builder, zeros, i64(0), depth, i64(count * LANES), advance)
         for row in range(height):
-            place, dots = (
-                emit_offset(builder, c, builder.mul(i64(row), c_step)),
-                _emit_lane_sums(builder, sums[row::height]),
-            )
-            emit_store(builder, place, builder.fadd(emit_load(builder, place, dots.type), dots))
+            line = emit_offset(builder, c, builder.mul(i64(row), c_step))
+            dots = _emit_lane_sums(builder, sums[row::height])
+            for column in range(DOT_COLUMNS):
+                place = emit_offset(builder, line, builder.mul(i64(column), spacing))
+                builder.store(
+                    builder.fadd(builder.load(place), builder.extract_element(dots, i64(column))), place
+                )
 
     def emit_kind(known: int) -> None:
-        emit_switch(
-            builder, rows, {height: partial(emit_tile, height, known) for height in range(1, DOT_ROWS + 1)}
-        )
+        heights = range(1, 1 + (E4M3_ROWS if known == E4M3 else DOT_ROWS))
+        emit_switch(builder, rows, {height: partial(emit_tile, height, known) for height in heights})
 
     kinds = [_PAIRS, *STORAGE] if HAS_BF16_DOT else list(STORAGE)
     emit_switch(
@@ -106,16 +109,16 @@ def _add_dots(
 @routine
 def add_dots(
     rows: int, depth: int, pairs: bool, a: int, a_rows: Ints,
-    weights: Ints, ahead: int, kind: int, scales: Floats, c: Floats, c_step: int,
+    weights: Ints, kind: int, scales: Floats, c: Floats, c_step: int, spacing: int,
 ) -> None:  # fmt: skip
-    """Adds to `c[i * c_step + j]` the dot product of the words at `a + a_rows[i]` with weight row j.
+    """Adds to `c[i * c_step + j * spacing]` the dot product of the words at `a + a_rows[i]` with weight j.
 
     `weights` holds the addresses of `DOT_COLUMNS` dense rows, and `depth` counts words, in whole vectors.
-    Rows of e4m3 have block `scales` and a depth of whole cache lines. Converting them keeps the processor
-    from reading far enough ahead, so the next rows, `ahead` bytes on, are prefetched.
+    Rows of e4m3 have block `scales` and a depth of whole cache lines.
     """
-    for row in range(0, rows, DOT_ROWS):
-        height = min(rows - row, DOT_ROWS)
+    tallest = E4M3_ROWS if kind == E4M3 else DOT_ROWS
+    for row in range(0, rows, tallest):
+        height = min(rows - row, tallest)
         _add_dots(
-            height, depth, pairs, a, a_rows + row, weights, ahead, kind, scales, c + row * c_step, c_step
+            height, depth, pairs, a, a_rows + row, weights, kind, scales, c + row * c_step, c_step, spacing
         )

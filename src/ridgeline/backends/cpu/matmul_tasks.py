@@ -138,7 +138,7 @@ def _add_strays(
             store(sums + column * width, 0.0)
     for first in range(0, strays, DOT_COLUMNS):
         tokens = as_ints(scratch + X_ROWS) + first
-        add_dots(columns, words, job.pairs != 0, 0, weight_rows, tokens, 0, FP32, sums, sums + first, width)
+        add_dots(columns, words, job.pairs != 0, 0, weight_rows, tokens, FP32, sums, sums + first, width, 1)
 
 
 @inline
@@ -209,19 +209,20 @@ def multiply_streamed(job: Product, band: int, scratch: Floats) -> None:
     column, columns = find_columns(job, band)
     rows, pairs, sums = job.rows, job.pairs != 0, scratch + SUMS
     x_rows, weights = as_ints(scratch + X_ROWS), as_ints(scratch + WEIGHT_ROWS)
-    ahead = DOT_COLUMNS * part.weight.row * (part.weight.kind & SIZE_MASK)
+    # Each stream takes consecutive rows: a few long streams are fetched faster than many short ones.
+    share = ceil_div(columns, DOT_COLUMNS)
     fill(sums, rows * BLOCK, 0.0)
     for start in range(0, job.depth, STREAM_CHUNK):
         count = min(STREAM_CHUNK, job.depth - start)
         find_tokens(job, 0, rows, start, count, scratch + WEIGHTS, scratch)
         if part.scale.kind:
             read_scales(part, column, columns, start, count, scratch + SCALES)
-        for first in range(0, columns, DOT_COLUMNS):
+        for first in range(share):
             for at in range(DOT_COLUMNS):
-                weights[at] = locate(part.weight, 0, column + min(first + at, columns - 1), 0, start)
+                weights[at] = locate(part.weight, 0, column + min(first + at * share, columns - 1), 0, start)
             add_dots(
                 rows, count_words(count, pairs), pairs, 0, x_rows,
-                weights, ahead, part.weight.kind, scratch + SCALES, sums + first, BLOCK,
+                weights, part.weight.kind, scratch + SCALES, sums + first, BLOCK, share,
             )  # fmt: skip
     stage_bias(part.bias, column, columns, scratch + BIAS)
     write_tokens(part, 0, rows, column, columns, sums, scratch + BIAS)

@@ -30,7 +30,7 @@ from ...backends.cpu.vectors import address_of, ceil_div, fill, floats_at, fma, 
 from .format import BLOCK, count_blocks
 
 TASK_HEADS = 256
-STREAMED_ROWS = 4  # beyond this, converting each weight once and multiplying panels is faster
+STREAMED_ROWS = 6  # beyond this, converting each weight once and multiplying panels is faster
 SLAB_ROWS = MAX_SUMS // BLOCK  # tokens that are held quantised at a time
 CHUNK = 16 * BLOCK
 LINE_STEP = CHUNK + LANES
