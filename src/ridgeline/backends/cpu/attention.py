@@ -48,7 +48,7 @@ from .threads import NO_TASK, Kernel, claim_early
 from .tile import WORD
 from .vectors import address_of, as_ints, ceil_div, floats_at, ints_at
 
-BLOCK_BYTES = 192 << 10
+BLOCK_BYTES = 256 << 10
 TILE_BYTES = layout(Tile).size
 
 _pack_attention = packer(Attention)

@@ -13,7 +13,7 @@ from .vectors import emit_offset, emit_prefetch, i64
 
 NEXT, END, BYTES, CREDIT, RATE, HEADER = range(6)
 TO_READ, TO_WRITE = 0, 1  # kept in the low bit of a span's start. Writing takes a line from other cores
-BURST = 1024  # bytes that are requested at once
+BURST = 512  # bytes that are requested at once
 FRACTION_BITS = 8  # of the credit and the rate, which count bytes
 
 
@@ -64,8 +64,8 @@ def translate(queue: Ints) -> None:
 
 @inline
 def spread(queue: Ints, products: int) -> None:
-    """Paces the queue to empty a little before that many vector products are done."""
-    queue[RATE] = (9 * queue[BYTES] << FRACTION_BITS) // (8 * max(products, 1)) + 1
+    """Paces the queue to empty as that many vector products are done."""
+    queue[RATE] = (queue[BYTES] << FRACTION_BITS) // max(products, 1) + 1
 
 
 def emit_is_waiting(builder: ir.IRBuilder, queue: ir.Value) -> ir.Value:
