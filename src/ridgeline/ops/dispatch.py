@@ -158,7 +158,7 @@ def _signature(tensors: Tensors, options: Options) -> tuple[Any, ...] | None:
         elif type(tensor) not in _PLAIN_TENSORS or (needs_graph and tensor.requires_grad) or tensor.is_neg():
             return None
         else:
-            signature += tensor.shape, tensor.stride(), tensor.dtype, tensor.device
+            signature += tensor.shape, tensor.stride(), tensor.dtype, tensor.is_cpu or tensor.device
     return tuple(signature)
 
 

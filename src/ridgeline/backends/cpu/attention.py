@@ -56,10 +56,9 @@ _pack_attention = packer(Attention)
 
 @inline
 def _find_panel(tile: Tile, step: int) -> Panel:
-    head, index = divmod(step, ceil_div(tile.rows, PANEL))
-    return Panel(
-        tile.first_head + head, tile.first_row + index * PANEL, min(PANEL, tile.rows - index * PANEL)
-    )
+    head, index = divmod(step, ceil_div(tile.rows, tile.panel_rows))
+    first = index * tile.panel_rows
+    return Panel(tile.first_head + head, tile.first_row + first, min(tile.panel_rows, tile.rows - first))
 
 
 @inline
@@ -91,7 +90,7 @@ def _enqueue_ahead(job: Job, block: Block, later: Block, step: int, steps: int, 
 @inline
 def _attend_block(job: Job, block: Block, later: Block, scratch: Floats) -> None:
     attention, tile, queue = job.attention, tile_at(block.tile), as_ints(scratch + QUEUE)
-    steps, are_packed = tile.heads * ceil_div(tile.rows, PANEL), False
+    steps, are_packed = tile.heads * ceil_div(tile.rows, tile.panel_rows), False
     begins = block.start == tile.first_key
     writes = block.start + block.keys == tile.end_key and tile.partial == 0
     queries, state = scratch + QUERIES, floats_at(tile.partial) if tile.partial else scratch + STATE

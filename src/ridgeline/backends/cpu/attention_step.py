@@ -108,7 +108,7 @@ def _add_values(
     for column in range(0, attention.value_dim, PANEL):
         columns = min(PANEL, attention.value_dim - column)
         # A single panel of rows uses each panel of values at once, so they can share their place.
-        values = scratch + VALUES + (column * KEY_BLOCK if tile.rows > PANEL else 0)
+        values = scratch + VALUES + (column * KEY_BLOCK if tile.rows > tile.panel_rows else 0)
         if not are_packed:
             offset = locate(attention.v, 0, 0, panel.head, column) - attention.v.address
             pack_values(

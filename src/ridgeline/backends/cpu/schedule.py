@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from .compiler import Floats, inline, routine
 from .elements import read_index
-from .host import CACHE_LINE, LANES
+from .host import CACHE_LINE, PANEL
 from .packing import whole_vectors
 from .records import View, layout
 from .threads import Kernel, record_at
@@ -25,6 +25,8 @@ MIN_SHARES, MAX_SHARES, WORK_PER_SHARE = 8, 64, 1 << 24
 MIN_SPLIT_KEYS = 128
 SPLIT_KEYS_PER_ROW = 8  # keeps the partial results smaller than the keys they summarise
 FEW_TASKS = 4  # a request that is most of the call gets shorter tiles until it has this many tasks
+FEW_KEYS = 96  # with no more, and so no splits, short panels compute far fewer hidden scores
+SET_UP_KEYS = 32  # packing a row and writing it cost about as much as this many keys
 NO_WINDOW = 1 << 60
 
 
@@ -106,6 +108,7 @@ class Tile(NamedTuple):
     heads: int
     first_row: int
     rows: int
+    panel_rows: int
     first_key: int
     end_key: int
     split: int
@@ -202,7 +205,7 @@ def _count_scores(attention: Attention, request: Request) -> int:
     keys = min(request.kv_len, attention.window + request.q_len)
     if attention.causal:
         keys -= min(request.q_len, keys) // 2
-    return whole_vectors(request.q_len * attention.group) * (keys + LANES)
+    return whole_vectors(request.q_len * attention.group) * (keys + SET_UP_KEYS)
 
 
 @inline
@@ -289,6 +292,6 @@ def find_tile(job: Job, task: int, tile: Tile) -> None:
     keys, size = max(high - low, 0), state_floats(tile.rows, attention.value_dim) * WORD
     tile.first_key = low + keys * split // request.splits
     tile.end_key = low + keys * (split + 1) // request.splits
-    tile.partial = 0
+    tile.panel_rows, tile.partial = PANEL // 2 if keys <= FEW_KEYS else PANEL, 0
     if request.splits > 1:
         tile.partial = request.partials + (split * attention.kv_heads + tile.first_head) * size
