@@ -51,7 +51,7 @@ from .vectors import address_of, as_ints, ceil_div, floats_at, ints_at
 BLOCK_BYTES = 256 << 10
 TILE_BYTES = layout(Tile).size
 
-_pack_attention = packer(Attention)
+_pack_attention, _read_summary = packer(Attention), layout(Summary).unpack_from
 
 
 @inline
@@ -160,31 +160,29 @@ def attend_tiles(job: Job, task: int, scratch: Floats) -> None:
         block, spare_table = later, block.table
 
 
-def prepare(attention: Attention, is_bf16: bool, table_name: str) -> Callable[..., Summary]:
-    """Returns a function of the views' tensors, in order, which computes the rows that requests own.
+def prepare(attention: Attention, is_bf16: bool, table_name: str) -> Callable[..., None]:
+    """Returns a function of the views' tensors, in order, which computes the outputs.
 
     `table_name` is what the caller calls its page table.
     """
     job = schedule.pack(ABSENT, _pack_attention(*attention), is_bf16 and HAS_BF16_DOT)
     least_bytes = SUMMARY_BYTES + attention.batch * REQUEST_BYTES
 
-    def attend(*tensors: Tensor | None) -> Summary:
+    def attend(*tensors: Tensor | None) -> None:
         plan = borrow(least_bytes)
         while True:
             message = schedule.bind(job, (plan, *tensors))
             schedule.run(message, 1, 0)
-            summary = plan.read(Summary)
-            if summary.bad_argument:
-                name = ("qo_indptr", "kv_indptr", "kv_lens", "kv_starts", table_name)[
-                    summary.bad_argument - 1
-                ]
+            bad_argument, plan_bytes, tasks, work, request, value, lowest, highest = _read_summary(
+                plan.memory
+            )
+            if bad_argument:
+                name = ("qo_indptr", "kv_indptr", "kv_lens", "kv_starts", table_name)[bad_argument - 1]
                 raise ValueError(
-                    f"{name}: expected a value from {summary.lowest} to {summary.highest} "
-                    f"for request {summary.bad_request}, got {summary.bad_value}"
+                    f"{name}: expected a value from {lowest} to {highest} for request {request}, got {value}"
                 )
-            if summary.plan_bytes <= plan.size:
-                attend_tiles.run(message, summary.tasks, summary.work)
-                return summary
-            plan = Buffer(summary.plan_bytes)
+            if plan_bytes <= plan.size:
+                return attend_tiles.run(message, tasks, work)
+            plan = Buffer(plan_bytes)
 
     return attend

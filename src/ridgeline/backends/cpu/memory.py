@@ -3,14 +3,10 @@
 import ctypes
 import itertools
 import threading
-from typing import TypeVar
 
 import numpy as np
 
 from .host import CACHE_LINE
-from .records import layout
-
-Record = TypeVar("Record", bound=tuple)
 
 SCRATCH_BYTES = (2 << 20) - CACHE_LINE  # for each worker, after a line that its kernel keeps
 SPARE_BYTES = 3 << 20  # for each calling thread
@@ -21,17 +17,12 @@ class Buffer:
 
     def __init__(self, size: int) -> None:
         self.size = size
-        self._memory = np.empty(size + CACHE_LINE, np.uint8)
-        start = ctypes.addressof(ctypes.c_char.from_buffer(self._memory))  # type: ignore[arg-type]
-        self._padding = -start % CACHE_LINE
-        self.address = start + self._padding
+        padded = np.empty(size + CACHE_LINE, np.uint8).data
+        start = ctypes.addressof(ctypes.c_char.from_buffer(padded))
+        self.memory, self.address = padded[-start % CACHE_LINE :], start + -start % CACHE_LINE
 
     def data_ptr(self) -> int:
         return self.address
-
-    def read(self, record: type[Record]) -> Record:
-        """The record of numbers at the buffer's start."""
-        return tuple.__new__(record, layout(record).unpack_from(self._memory, self._padding))  # type: ignore[arg-type]
 
 
 class _Scratch(threading.local):

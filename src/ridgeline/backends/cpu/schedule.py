@@ -9,13 +9,13 @@ The division ignores the number of threads, so results don't depend on it.
 from typing import NamedTuple
 
 from .compiler import Floats, inline, routine
-from .elements import read_index
-from .host import CACHE_LINE, PANEL
+from .elements import locate, read_index, write
+from .host import CACHE_LINE, LANES, PANEL
 from .packing import whole_vectors
 from .records import View, layout
 from .threads import Kernel, record_at
 from .tile import WORD
-from .vectors import ceil_div
+from .vectors import INFINITY, ceil_div, floats_at, splat
 
 TILE_ROWS = 256  # query rows of a task; a row is one token of one head
 TILE_VALUES = 256 * 256  # their output elements
@@ -71,15 +71,13 @@ class Job(NamedTuple):
 
 class Summary(NamedTuple):
     bad_argument: int  # one of those below, or 0
+    plan_bytes: int
+    tasks: int
+    work: int
     bad_request: int
     bad_value: int
     lowest: int
     highest: int
-    tasks: int
-    work: int
-    plan_bytes: int
-    first_token: int
-    end_token: int
 
 
 QO_INDPTR, KV_INDPTR, KV_LENS, KV_STARTS, PAGE_TABLE = range(1, 6)
@@ -217,10 +215,27 @@ def _count_splits(keys: int, rows: int, wanted: int) -> int:
     return splits
 
 
+@inline
+def _clear_unowned_rows(job: Job) -> None:
+    """Writes the results of the tokens before the first request and after the last."""
+    attention, first, end = job.attention, 0, 0
+    if attention.batch:
+        last = request_at(job, attention.batch - 1)
+        first, end = request_at(job, 0).first_token, last.first_token + last.q_len
+    for index in range(attention.tokens - (end - first)):
+        token = index if index < first else index + (end - first)
+        for head in range(attention.kv_heads * attention.group):
+            start = locate(attention.out, 0, token, head, 0)
+            for at in range(0, attention.value_dim, LANES):
+                write(attention.out, start, at, attention.value_dim, splat(0.0))
+            if attention.lse.kind:
+                floats_at(locate(attention.lse, 0, token, head, 0))[0] = -INFINITY
+
+
 @Kernel
 def schedule(job: Job, task: int, scratch: Floats) -> None:
     attention, summary = job.attention, _summary_at(job.plan.address)
-    summary.bad_argument = summary.tasks = summary.first_token = summary.end_token = 0
+    summary.bad_argument = summary.tasks = 0
     summary.plan_bytes = ceil_div(SUMMARY_BYTES + attention.batch * REQUEST_BYTES, CACHE_LINE) * CACHE_LINE
     scores = 0
     for index in range(attention.batch):
@@ -229,10 +244,8 @@ def schedule(job: Job, task: int, scratch: Floats) -> None:
         if summary.bad_argument:
             return
         scores += attention.kv_heads * _count_scores(attention, request)
-        summary.first_token, summary.end_token = (
-            request_at(job, 0).first_token,
-            request.first_token + request.q_len,
-        )
+    if attention.qo_indptr.kind:
+        _clear_unowned_rows(job)
     summary.work = scores * (attention.head_dim + attention.rope_dim + attention.value_dim)
     shares = min(max(summary.work // WORK_PER_SHARE, MIN_SHARES), MAX_SHARES)
 

@@ -40,7 +40,7 @@ ADD_SCALED_BLOCKS = 2  # target + sums * factors, with a panel of factors for ea
 RESCALE_AND_ADD = 3  # target * factors + sums, with a factor for each row
 
 # The heights compiled for each width in vectors. Narrow tiles are taller, to hide the multiplier's latency.
-_HEIGHTS: dict[int, tuple[int, ...]] = dict.fromkeys(range(2, PANEL_VECTORS), (8, 4, 2, 1))
+_HEIGHTS: dict[int, tuple[int, ...]] = dict.fromkeys(range(2, PANEL_VECTORS), (8, 4, 3, 2, 1))
 _HEIGHTS[1] = (12, 8, 4, 2, 1)
 _HEIGHTS[PANEL_VECTORS] = tuple(range(STRIP, 0, -1))
 

@@ -1,8 +1,6 @@
 """Ragged prefill on the CPU."""
 
-import math
 from collections.abc import Callable
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -10,8 +8,6 @@ from torch import Tensor
 from ...backends.cpu.attention import prepare
 from ...backends.cpu.records import ABSENT, FP32, view, view_of
 from ...backends.cpu.schedule import NO_WINDOW, Attention
-
-INPUTS = Attention._fields.index("out")
 
 
 def ragged_prefill(
@@ -65,13 +61,5 @@ def ragged_prefill(
         lse_scale=lse_scale,
     )
     attend = prepare(attention, q.dtype == torch.bfloat16, "block_table")
-
-    def repeat(*tensors: Any) -> None:
-        owned = attend(*tensors)
-        if owned.end_token - owned.first_token < tokens:
-            for output, nothing in zip(tensors[INPUTS:], (0, -math.inf), strict=False):
-                if output is not None:
-                    output[: owned.first_token] = output[owned.end_token :] = nothing
-
-    repeat(q, k, v, qo_indptr, kv_indptr, block_table, kv_lens, kv_starts, sinks, out, lse)
-    return repeat
+    attend(q, k, v, qo_indptr, kv_indptr, block_table, kv_lens, kv_starts, sinks, out, lse)
+    return attend
