@@ -42,7 +42,8 @@ class Team(NamedTuple):
     scratch: int
 
 
-TEAM_BYTES, _pack_team = layout(Team).size, layout(Team).pack_into
+TEAM_BYTES = layout(Team).size + CACHE_LINE  # the gap keeps the counters off the job's cache lines
+_pack_team = layout(Team).pack_into
 NO_TASK = -1
 
 
