@@ -20,7 +20,7 @@ from ridgeline import suites
 from ridgeline.cli import app
 from ridgeline.harness import device, records
 from ridgeline.harness.problem import Case, ExpectedRows, Suite, Unsupported
-from ridgeline.harness.results import Run, sol_score
+from ridgeline.harness.results import CaseResult, Run, Timing, sol_score
 from ridgeline.harness.timer import CpuTimer
 from ridgeline.index import groups, store
 
@@ -256,6 +256,11 @@ def test_a_mistake_gets_one_line(bench, args, message):
 )
 def test_sol_score(latency, baseline, score):
     assert sol_score(latency, baseline, limit=2) == pytest.approx(score)
+
+
+def test_a_case_that_beats_the_measured_limit_scores_one():
+    peers = {"peer": Timing(samples_us=[10.1])}
+    assert CaseResult("suite", "case", 1, 1, 10, 1, Timing(samples_us=[9.91]), peers=peers).score == 1
 
 
 def test_the_command_line_starts_without_torch_or_the_index():

@@ -16,9 +16,9 @@ every_op = pytest.mark.parametrize("sample", SAMPLES.values(), ids=SAMPLES)
 
 
 @every_op
-@pytest.mark.parametrize("layout", ["contiguous", "misaligned"])
-def test_a_repeat_reads_and_writes_its_own_tensors(backend, sample, layout):
-    first, second = (sample(11).on(backend, layout) for _ in range(2))
+@pytest.mark.parametrize(("tokens", "layout"), [(5, "contiguous"), (15, "misaligned")])
+def test_a_repeat_reads_and_writes_its_own_tensors(backend, sample, tokens, layout):
+    first, second = (sample(tokens).on(backend, layout) for _ in range(2))
     earlier = first.run()
     kept = [tensor.clone() for tensor in earlier]
     for tensor in first.tensors:

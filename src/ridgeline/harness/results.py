@@ -83,7 +83,10 @@ class CaseResult:
             return 0.0
         if self.fastest_peer is None:
             return None
-        return sol_score(self.ours.median_us, self.peers[self.fastest_peer].median_us, self.limit_us)
+        # The limit is only measured. A case that beats it would otherwise outweigh the rest of a mean.
+        return min(
+            sol_score(self.ours.median_us, self.peers[self.fastest_peer].median_us, self.limit_us), 1.0
+        )
 
 
 def sol_score(latency: float, baseline: float, limit: float) -> float:

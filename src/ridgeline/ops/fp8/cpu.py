@@ -1,6 +1,7 @@
 """The FP8 projections on the CPU: quantise x, multiply, then normalise the heads in place."""
 
 import math
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
@@ -23,7 +24,7 @@ from ...backends.cpu.matmul import can_stream, project
 from ...backends.cpu.matmul_operands import MAX_SUMS, find_panel
 from ...backends.cpu.memory import borrow, carve
 from ...backends.cpu.packing import count_words, transpose, whole_vectors
-from ...backends.cpu.records import SIZE_MASK, View, view
+from ...backends.cpu.records import KINDS, SIZE_MASK, View, view, view_of
 from ...backends.cpu.threads import ELEMENT_WORK, Kernel
 from ...backends.cpu.tile import WORD
 from ...backends.cpu.vectors import address_of, ceil_div, fill, floats_at, fma, lane_sum, splat
@@ -42,12 +43,11 @@ SCALES, LINES = carve(CHUNK // BLOCK, LANES * LINE_STEP)
 class Quantization(NamedTuple):
     source: View
     data: View
-    scales: View
+    scales: View  # without them, data receives the values times their scale
     rows: int
     columns: int
     block_rows: int
     task_rows: int
-    dequantizes: bool  # data receives the values times their scale
 
 
 @Kernel
@@ -59,8 +59,9 @@ def quantize_rows(job: Quantization, task: int, scratch: Floats) -> None:
         for column in range(0, job.columns, BLOCK):
             count = min(BLOCK, job.columns - column)
             scale = block_scale(source, locate(source, 0, first, 0, column), rows, count)
-            floats_at(locate(job.scales, 0, first // job.block_rows, 0, column // BLOCK))[0] = scale
-            factor = scale if job.dequantizes else 1.0
+            factor = 1.0 if job.scales.kind else scale
+            if job.scales.kind:
+                floats_at(locate(job.scales, 0, first // job.block_rows, 0, column // BLOCK))[0] = scale
             for row in range(first, first + rows):
                 start, target = locate(source, 0, row, 0, column), locate(data, 0, row, 0, column)
                 for at in range(0, count, LANES):
@@ -105,8 +106,8 @@ def quantize_tokens(job: Packing, task: int, scratch: Floats) -> None:
 
 
 class Norms(NamedTuple):
-    q: int  # the address of contiguous heads
-    k: int
+    q: View  # contiguous, like k
+    k: View
     q_weight: View
     k_weight: View
     q_heads: int  # of all tokens; 0 without a norm
@@ -137,7 +138,7 @@ def normalize_heads(job: Norms, task: int, scratch: Floats) -> None:
         is_q = head < job.q_heads
         weight = job.q_weight if is_q else job.k_weight
         size = job.width * (weight.kind & SIZE_MASK)
-        start = job.q + head * size if is_q else job.k + (head - job.q_heads) * size
+        start = job.q.address + head * size if is_q else job.k.address + (head - job.q_heads) * size
         _normalize_head(start, weight, job.width, job.eps)
 
 
@@ -150,28 +151,40 @@ def fp8_qkv_projection(
     head_dim: int,
     eps: float,
     outs: tuple[Tensor, ...],
-) -> None:
+) -> Callable[..., None] | None:
     rows, depth = x.shape
-    if (
-        rows <= STREAMED_ROWS
-        and all(scale is not None for scale in scales)
-        and can_stream(rows, depth, weights)
-    ):
-        # Weights that stream in place meet an x that already carries its scales.
-        data = x.new_empty((rows, depth), dtype=torch.float32)
-        _quantize(x, data, data.new_empty((rows, count_blocks(depth))), block_rows=1, dequantizes=True)
-        project(data, weights, biases, outs, scales)
-    else:
+    if rows > STREAMED_ROWS or any(scale is None for scale in scales) or not can_stream(rows, depth, weights):
         _project_slabs(x, weights, scales, biases, outs)
+        _normalize(outs[:2], norm_weights, head_dim, eps)
+        return None
 
-    (q, k, _), (q_weight, k_weight) = outs, norm_weights
+    # Weights that stream in place meet an x that already carries its scales.
+    data = x.new_empty((rows, depth), dtype=torch.float32)
+    dequantize = _quantize(x, data, None, block_rows=1)
+    multiply = project(data, weights, biases, outs, scales)
+    normalize = _normalize(outs[:2], norm_weights, head_dim, eps)
+
+    def repeat(*tensors: Tensor | None) -> None:
+        x, wq, wk, wv, sq, sk, sv, bq, bk, bv, q_norm, k_norm, q, k, v = tensors
+        data = borrow(rows * depth * WORD)
+        dequantize(x, data)
+        multiply(data, wq, sq, bq, q, wk, sk, bk, k, wv, sv, bv, v)
+        normalize(q, k, q_norm, k_norm)
+
+    return repeat
+
+
+def _normalize(
+    outs: tuple[Tensor, ...], weights: tuple[Tensor | None, ...], head_dim: int, eps: float
+) -> Callable[..., None]:
+    (q, k), (q_weight, k_weight) = outs, weights
     q_heads = 0 if q_weight is None else q.numel() // head_dim
     k_heads = 0 if k_weight is None else k.numel() // head_dim
-    if heads := q_heads + k_heads:
-        job = Norms(
-            q.data_ptr(), k.data_ptr(), view(q_weight), view(k_weight), q_heads, k_heads, head_dim, eps
-        )
-        normalize_heads(job, -(-heads // TASK_HEADS), heads * head_dim * ELEMENT_WORK)
+    if not (heads := q_heads + k_heads):
+        return lambda *tensors: None
+    q_view, k_view = (view_of(out.data_ptr(), KINDS[out.dtype]) for out in outs)
+    job = Norms(q_view, k_view, view(q_weight), view(k_weight), q_heads, k_heads, head_dim, eps)
+    return normalize_heads(job, -(-heads // TASK_HEADS), heads * head_dim * ELEMENT_WORK)
 
 
 def _project_slabs(
@@ -196,13 +209,11 @@ def _project_slabs(
 
 
 def quantize_fp8_weight(weight: Tensor, data: Tensor, scale: Tensor) -> None:
-    _quantize(weight, data, scale, block_rows=BLOCK, dequantizes=False)
+    _quantize(weight, data, scale, block_rows=BLOCK)
 
 
-def _quantize(source: Tensor, data: Tensor, scales: Tensor, block_rows: int, dequantizes: bool) -> None:
+def _quantize(source: Tensor, data: Tensor, scales: Tensor | None, block_rows: int) -> Callable[..., None]:
     rows, columns = source.shape
     task_rows = max(block_rows, 16)  # so that no two threads share a cache line of scales
-    job = Quantization(
-        view(source), view(data), view(scales), rows, columns, block_rows, task_rows, dequantizes
-    )
-    quantize_rows(job, -(-rows // task_rows), rows * columns * ELEMENT_WORK)
+    job = Quantization(view(source), view(data), view(scales), rows, columns, block_rows, task_rows)
+    return quantize_rows(job, -(-rows // task_rows), rows * columns * ELEMENT_WORK)
