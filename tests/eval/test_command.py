@@ -188,3 +188,8 @@ def test_other_commands_import_none_of_the_evaluators_libraries():
         "import ridgeline.cli, ridgeline.harness.runner, ridgeline.suites.official.export"
     )
     subprocess.run([sys.executable, "-c", code, kit.ROOT / "src"], check=True)
+
+
+def test_it_runs_on_a_python_built_without_memfd_create(tmp_path, monkeypatch):
+    monkeypatch.delattr("os.memfd_create", raising=False)
+    kit.evaluate(kit.write(tmp_path)).assert_passed()

@@ -10,11 +10,13 @@ import sys
 import tempfile
 import time
 from contextlib import suppress
+from types import SimpleNamespace
 
 import psutil
 import pytest
 
 from eval import kit
+from ridgeline.harness.evaluation import cluster
 
 # On its second workload it notes its process id and hangs, unless that has happened before.
 HANGS_ONCE = """
@@ -111,10 +113,14 @@ def test_an_interrupted_run_leaves_no_process_and_resumes(tmp_path, ending):
     assert "Resuming" not in kit.evaluate(dataset).messages
 
 
-def test_without_ray_it_says_what_to_install(tmp_path, monkeypatch):
+@pytest.mark.parametrize(
+    ("python", "advice"), [((3, 14), "pip install ray"), ((3, 15), "no build for Python 3.15")]
+)
+def test_without_ray_it_says_what_to_install(tmp_path, monkeypatch, python, advice):
     monkeypatch.setitem(sys.modules, "ray", None)
+    monkeypatch.setattr(cluster, "sys", SimpleNamespace(version_info=python, stderr=sys.stderr))
     result = kit.evaluate(kit.write(tmp_path), "--ray", "auto")
-    assert (result.code, "pip install ray" in result.messages) == (1, True)
+    assert (result.code, advice in result.messages) == (1, True)
 
 
 @pytest.mark.parametrize("address", ["local", "auto"])

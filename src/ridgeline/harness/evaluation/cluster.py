@@ -39,9 +39,8 @@ def _spread(address: str, pending: Sequence[tuple[Job, list[int]]]) -> Iterator[
             try:
                 outcomes = ray.get(finished)
             except ray.exceptions.RayError as error:
-                cause = str(getattr(error, "cause", error)).strip().partition("\n")[0]
                 now = datetime.now(UTC).isoformat()
-                log = f"the Ray task failed: {cause}"
+                log = f"the Ray task failed: {_first_line(getattr(error, 'cause', error))}"
                 outcomes = [Outcome(index, "RUNTIME_ERROR", UNKNOWN, now, log) for index in indices]
             yield from ((job, outcome) for outcome in outcomes)
     finally:
@@ -64,6 +63,10 @@ def _connect(address: str) -> Any:
     try:
         import ray
     except ImportError:
+        if sys.version_info >= (3, 15):
+            raise ValueError(
+                "--ray needs Ray, which has no build for Python 3.15 yet: use Python 3.14"
+            ) from None
         raise ValueError("--ray needs Ray: install Ridgeline's `ray` extra, or `pip install ray`") from None
     try:
         host, _, port = address.rpartition("://")[2].rpartition(":")
@@ -71,8 +74,12 @@ def _connect(address: str) -> Any:
             socket.create_connection((host.strip("[]"), int(port)), CONNECT_S).close()
         ray.init(address, log_to_driver=False, logging_level=logging.ERROR)
     except (OSError, OverflowError, RuntimeError, ValueError) as error:
-        raise ValueError(f"no Ray cluster at {address}: {str(error).strip().partition(chr(10))[0]}") from None
+        raise ValueError(f"no Ray cluster at {address}: {_first_line(error)}") from None
     return ray
+
+
+def _first_line(error: object) -> str:
+    return str(error).strip().partition("\n")[0]
 
 
 def _resources(ray: Any, device: str | None) -> dict[str, int]:

@@ -7,7 +7,7 @@ import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 from pydantic import ValidationError
 
@@ -15,7 +15,6 @@ from . import formats
 from .formats import MAX_FILE_BYTES, Config, Definition, FieldError, Model, Solution, Source, Spec, Workload
 
 Warn = Callable[[str], None]
-M = TypeVar("M", bound=Model)
 
 MAX_WARNINGS = 20  # for a file: finding each one's line takes a pass over it
 
@@ -135,7 +134,7 @@ class _Document:
         self.path, self.text, self.line = path, text, line
         self._warned = set() if warned is None else warned
 
-    def parse(self, model: type[M], warn: Warn) -> M:
+    def parse[M: Model](self, model: type[M], warn: Warn) -> M:
         with self.locating():
             parsed = model.model_validate(json.loads(self.text))
         for field, known in _take_unknown_keys(parsed, ()):

@@ -1,5 +1,6 @@
 """Starts the judge and the contender, and replaces them when a workload ends badly."""
 
+import ctypes
 import os
 import shutil
 import sys
@@ -20,6 +21,7 @@ from .worker import Worker
 
 MEMORY_SHARE = 0.8
 START_S = 120
+MFD_CLOEXEC = 1
 CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 
 
@@ -140,6 +142,10 @@ def _total_memory() -> int:
 
 def _unnamed_file() -> IO[bytes]:
     """In memory where the system allows it. /dev/shm would do, but containers make it tiny."""
-    if sys.platform == "linux":
-        return os.fdopen(os.memfd_create("arena"), "rb")
-    return tempfile.TemporaryFile()
+    if sys.platform != "linux":
+        return tempfile.TemporaryFile()
+    # A Python built for old C libraries, as conda's is, has no `os.memfd_create`.
+    descriptor = ctypes.CDLL(None, use_errno=True).memfd_create(b"arena", MFD_CLOEXEC)
+    if descriptor < 0:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()), "memfd_create")
+    return os.fdopen(descriptor, "rb")

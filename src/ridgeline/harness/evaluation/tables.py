@@ -73,7 +73,7 @@ def progress_line(name: str, job: Job, outcomes: Sequence[Outcome]) -> str:
     line = f"{name}: {_passed(outcomes)} of {len(job.workloads)} passed"
     for outcome in outcomes:
         if outcome.status != "PASSED":
-            return f"{line}; {outcome.status}: {outcome.log.partition(chr(10))[0]}"
+            return f"{line}; {outcome.status}: {outcome.log.partition('\n')[0]}"
     return line + "; a time is under the hardware's limit" * any(o.under_limit for o in outcomes)
 
 
