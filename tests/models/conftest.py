@@ -104,9 +104,14 @@ def calls(monkeypatch):
 
     def watch(module, name):
         op = getattr(module, name)
-        monkeypatch.setattr(
-            module, name, lambda *args, **options: seen[name].append(args) or op(*args, **options)
-        )
+
+        def watched(*args, **options):
+            # Attention takes the same queries to a second call for the padding among them.
+            if not (name == "ragged_prefill" and seen[name] and seen[name][-1][0] is args[0]):
+                seen[name].append(args)
+            return op(*args, **options)
+
+        monkeypatch.setattr(module, name, watched)
 
     watch(attention, "ragged_prefill")
     watch(attention, "mla_decode")

@@ -47,6 +47,18 @@ def test_prefill(pair, batch, calls, family, padding):
     assert counts(calls) == expected_counts(family)
 
 
+@pytest.mark.parametrize("family", ["llama", "mistral", "deepseek_v3"])
+@pytest.mark.parametrize("rows", [PADDINGS["both"], ["xx...xxx.....", "x............"]], ids=["ends", "gaps"])
+def test_padding_has_its_stock_outputs(pair, batch, family, rows):
+    """The text encoders of diffusion models pass them on."""
+    stock, ours = pair(family)
+    # Gaps under a window go to the model's own code, where a query that sees no key gets `eager`'s value.
+    if family != "mistral" or rows == PADDINGS["both"]:
+        stock.set_attn_implementation("sdpa")
+    inputs = batch(*rows)
+    assert_close(ours(**inputs).logits, stock(**inputs).logits)
+
+
 @pytest.mark.parametrize("cache", ["dynamic", "static"])
 @pytest.mark.parametrize(
     "rows", [PADDINGS["left"], PADDINGS["right"], ["xxxx"]], ids=["left", "right", "growing-past-the-window"]
@@ -76,8 +88,7 @@ def test_the_second_turn_of_a_padded_batch(pair, batch, calls, family, cache):
         model(tokens[:, :9], mask[:, :9], past_key_values=past)
         calls.clear()
         logits.append(model(tokens[:, 9:], mask, past_key_values=past).logits)
-    predicts_a_token = (mask | mask.roll(-1, 1))[:, 9:].bool()
-    assert_close(logits[1][predicts_a_token], logits[0][predicts_a_token])
+    assert_close(logits[1], logits[0])
     windowed_layers = {"mistral": 2, "qwen2": 1, "gemma2": 1, "gemma3_text": 1}.get(family, 0)
     assert len(calls["ragged_prefill"]) == 2 - windowed_layers
 

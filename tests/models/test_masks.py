@@ -61,18 +61,18 @@ def test_a_layout_equals_the_dense_mask(description, chunk):
         assert not is_expressible
         assert torch.equal(mask, masking.eager_mask(**arguments))
         return
-    needed = torch.ones(arguments["batch_size"], arguments["q_length"], dtype=torch.bool)
-    if arguments["attention_mask"] is not None:
-        is_token = arguments["attention_mask"][:, -arguments["q_length"] :]
-        needed[:, :-1] = is_token[:, :-1] | is_token[:, 1:]
-    assert torch.equal(mask.to_dense()[:, 0][needed], expected[:, 0][needed])
+    assert torch.equal(mask.to_dense(), expected)
+    if mask.parts:
+        tokens, padding = (part.to_dense() for part in mask.parts)
+        assert torch.equal(tokens | padding, expected)
+        assert not (tokens.any(-1) & padding.any(-1)).any()
 
 
 def test_a_padded_row_is_one_request_and_its_padding_another():
     is_token = torch.tensor([[0, 0, 1, 1, 1, 1], [1, 1, 1, 0, 0, 0]]).bool()
-    layout = masks.make_mask(2, 6, 6, attention_mask=is_token)
-    assert layout.qo_indptr.tolist() == [0, 2, 6, 9, 11, 12]
-    assert (layout.ends - layout.starts).tolist() == [0, 4, 3, 0, 3]
+    tokens, padding = masks.make_mask(2, 6, 6, attention_mask=is_token).parts
+    assert (tokens.qo_indptr.tolist(), tokens.ends.tolist()) == ([0, 2, 6, 9, 12], [0, 6, 3, 0])
+    assert (padding.qo_indptr.tolist(), padding.ends.tolist()) == ([0, 6, 9, 12], [0, 0, 3])
 
 
 def test_a_long_packed_row_is_cut_without_building_its_mask(monkeypatch):

@@ -12,6 +12,7 @@ if find_spec("transformers") is None:
 from transformers import AttentionInterface, AttentionMaskInterface
 
 from .attention import NAME, attend
+from .configs import import_on_unpickling
 from .masks import make_mask
 from .report import Entry, Report
 from .switch import accelerate
@@ -20,3 +21,4 @@ __all__ = ["Entry", "Report", "accelerate"]
 
 AttentionInterface.register(NAME, attend)
 AttentionMaskInterface.register(NAME, make_mask)
+import_on_unpickling()

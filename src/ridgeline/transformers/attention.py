@@ -68,25 +68,7 @@ def attend(
     if fits and isinstance(mask, Layout) and head_dim in HEAD_DIMS and value_dim in HEAD_DIMS:
         if torch.is_autocast_enabled(device):
             query, key, value = (t.to(torch.get_autocast_dtype(device)) for t in (query, key, value))
-        if mask.slots is None:
-            block_table, key, value = mask.rows, key.transpose(1, 2), value.transpose(1, 2)
-        else:
-            block_table, _ = mask.token_pages(key.shape[1] * mask.kv_length)
-            key, value = _as_token_pages(key), _as_token_pages(value)
-        out = ragged_prefill(
-            query.transpose(1, 2).flatten(0, 1),
-            key,
-            value,
-            mask.qo_indptr,
-            block_table=block_table,
-            kv_starts=mask.starts,
-            kv_lens=mask.ends,
-            causal=mask.causal,
-            window_left=mask.window_left,
-            sm_scale=scaling,
-            softcap=softcap,
-            sinks=s_aux,
-        )
+        out = _attend_to_keys(query, key, value, mask, sm_scale=scaling, softcap=softcap, sinks=s_aux)
         return out.view(batch, q_length, heads, value_dim), None
 
     sdpa = partial(sdpa_attention_forward, module, query, key, value, dropout=dropout, scaling=scaling)
@@ -120,13 +102,22 @@ def _complete_mask(
         window_left = None if window is None else window - 1
         mask = whole_rows(batch, q_length, kv_length, kv_length, window_left, bool(causal), device)
     if isinstance(mask, Layout):
-        if mask.kv_length != kv_length:
+        # The mask is sized by one layer's cache. Another's differs once a cache is cut or a layer removed.
+        if mask.kv_length != kv_length and mask.keeps_every_key():
+            sizes = mask.batch, mask.q_length, kv_length, kv_length
+            mask = whole_rows(*sizes, mask.window_left, mask.causal, device)
+        if mask.kv_length != kv_length and mask.kv_length != 1:
             raise ValueError(
                 f"attention_mask: expected a mask for {kv_length} keys, got one for {mask.kv_length}"
             )
         if mask.ends.device != device:
             mask = mask.to(device)
-        if mask.batch != batch or mask.q_length != q_length or key.shape[0] != batch:
+        if (
+            mask.batch != batch
+            or mask.q_length != q_length
+            or mask.kv_length != kv_length
+            or key.shape[0] != batch
+        ):
             mask = mask.to_dense()  # the model counts on broadcasting
     if (bounds := options.get("cu_seq_lens_q")) is None:
         return mask
@@ -136,6 +127,30 @@ def _complete_mask(
             f"of {q_length} queries and {kv_length} keys"
         )
     return keep_apart(mask, bounds.to(device, torch.int32))
+
+
+def _attend_to_keys(query: Tensor, key: Tensor, value: Tensor, mask: Layout, **options: Any) -> Tensor:
+    queries, row_stride = query.transpose(1, 2).flatten(0, 1), key.shape[1] * mask.kv_length
+    if mask.slots is None:
+        key, value = key.transpose(1, 2), value.transpose(1, 2)
+    else:
+        key, value = _as_token_pages(key), _as_token_pages(value)
+    results = [
+        ragged_prefill(
+            queries,
+            key,
+            value,
+            part.qo_indptr,
+            block_table=part.rows if part.slots is None else part.token_pages(row_stride)[0],
+            kv_starts=part.starts,
+            kv_lens=part.ends,
+            causal=part.causal,
+            window_left=part.window_left,
+            **options,
+        )
+        for part in mask.parts or (mask,)
+    ]
+    return sum(results[1:], results[0])
 
 
 def _as_token_pages(cache: Tensor) -> Tensor:

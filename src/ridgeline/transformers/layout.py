@@ -4,6 +4,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 
 class Layout(NamedTuple):
@@ -20,6 +21,8 @@ class Layout(NamedTuple):
     kv_length: int
     # Where keys have gaps: `[batch, kv_length]`, each row's visible keys first. `ends` counts these.
     slots: Tensor | None = None
+    # Two layouts with fewer requests, whose results add up to this one's: see `from_spans`.
+    parts: tuple["Layout", ...] = ()
 
     @property
     def ndim(self) -> int:
@@ -28,7 +31,7 @@ class Layout(NamedTuple):
 
     def to(self, device: torch.device) -> "Layout":
         fields: list[Any] = [field.to(device) if isinstance(field, Tensor) else field for field in self]
-        return Layout(*fields)
+        return Layout(*fields)._replace(parts=tuple(part.to(device) for part in self.parts))
 
     def token_pages(self, row_stride: int) -> tuple[Tensor, Tensor]:
         """A table and lengths over pages of one token, `row_stride` a row. A window needs lone queries."""
@@ -38,6 +41,10 @@ class Layout(NamedTuple):
         starts = self.starts.maximum(self.ends - window)
         slots = torch.arange(self.kv_length, device=starts.device)
         return self.rows * row_stride + starts[:, None] + slots, self.ends - starts
+
+    def keeps_every_key(self) -> bool:
+        """Whether no row has padding or packing, so that the layout would suit any number of keys."""
+        return len(self.starts) == self.batch and bool((self.ends - self.starts == self.kv_length).all())
 
     def needs_no_mask(self) -> bool:
         """Whether `causal` says it all, so that `sdpa` can use its fastest kernels."""
@@ -100,7 +107,7 @@ def keep_apart(mask: Layout | Tensor, bounds: Tensor) -> Layout | Tensor:
         ends = (mask.ends[request] - mask.qo_indptr[request + 1] + qo_indptr[1:]).clamp(min=0)
         starts = mask.starts[request].maximum(bounds[torch.searchsorted(bounds, firsts, right=True) - 1])
         rows = firsts.new_zeros(len(firsts), 1)
-        return mask._replace(qo_indptr=qo_indptr, rows=rows, starts=starts.minimum(ends), ends=ends)
+        return mask._replace(qo_indptr=qo_indptr, rows=rows, starts=starts.minimum(ends), ends=ends, parts=())
     dense = mask.to_dense() if isinstance(mask, Layout) else mask
     sequence = torch.searchsorted(bounds, torch.arange(dense.shape[-1], device=bounds.device), right=True)
     hidden = False if dense.dtype == torch.bool else torch.finfo(dense.dtype).min
@@ -110,29 +117,44 @@ def keep_apart(mask: Layout | Tensor, bounds: Tensor) -> Layout | Tensor:
 def from_keys(is_visible: Tensor, counts: Tensor) -> Layout:
     """Query (b, i) sees the first `counts[b, i]` of the keys that `is_visible [batch, kv_length]` marks."""
     slots = is_visible.byte().argsort(dim=-1, descending=True, stable=True)
-    return from_spans(torch.zeros_like(counts), counts, None, is_visible.shape[-1])._replace(slots=slots)
+    return from_spans(torch.zeros_like(counts), counts, None, is_visible.shape[-1], slots)
 
 
-def from_spans(starts: Tensor, ends: Tensor, window_left: int | None, kv_length: int) -> Layout:
-    """Joins queries into causal requests. Query (b, i) sees the keys from `starts[b, i]` up to `ends[b, i]`.
+def from_spans(
+    starts: Tensor, ends: Tensor, window_left: int | None, kv_length: int, slots: Tensor | None = None
+) -> Layout:
+    """Query (b, i) sees the keys from `starts[b, i]` up to `ends[b, i]`, which must fit in the window."""
+    layout = _join(starts, ends, window_left, True, kv_length, slots)
+    if layout.q_length == 1:
+        return layout
+    # Padding after a token sees what that token sees. Causally, each such query is a request of its own,
+    # so a second call, which is not causal, takes them together.
+    repeats = pad((starts.diff() == 0) & (ends.diff() == 0), (1, 0)) & (starts < ends)
+    if not repeats.any():
+        return layout
+    tokens = _join(starts, ends * ~repeats, window_left, True, kv_length, slots)
+    return layout._replace(parts=(tokens, _join(starts, ends * repeats, None, False, kv_length, slots)))
 
-    No span may be wider than the window.
-    """
+
+def _join(
+    starts: Tensor, ends: Tensor, window_left: int | None, causal: bool, kv_length: int, slots: Tensor | None
+) -> Layout:
+    """Makes one request of each run of queries whose spans move on by a key or, if not causal, stay."""
     batch, q_length = starts.shape
     blind = starts >= ends
     starts, ends = starts.masked_fill(blind, 0).int(), ends.masked_fill(blind, 0).int()
     if q_length == 1:
-        layout = whole_rows(batch, 1, kv_length, ends[:, 0], window_left, True, ends.device)
-        return layout._replace(starts=starts[:, 0])
+        layout = whole_rows(batch, 1, kv_length, ends[:, 0], window_left, causal, ends.device)
+        return layout._replace(starts=starts[:, 0], slots=slots)
 
     next_starts = (
         starts[:, :-1] if window_left is None else starts[:, :-1].maximum(ends[:, :-1] - window_left)
     )
-    follows = (starts[:, 1:] == next_starts) & (ends[:, 1:] == ends[:, :-1] + 1)
+    follows = (starts[:, 1:] == next_starts) & (ends.diff() == int(causal))
     begins = torch.ones_like(blind)
     begins[:, 1:] = ~torch.where(blind[:, 1:], blind[:, :-1], follows)
     firsts = begins.flatten().nonzero()[:, 0].int()
-    qo_indptr = torch.nn.functional.pad(firsts, (0, 1), value=batch * q_length)
+    qo_indptr = pad(firsts, (0, 1), value=batch * q_length)
     spans = starts.flatten()[firsts], ends.flatten()[qo_indptr[1:] - 1]
     rows = firsts[:, None] // q_length
-    return Layout(qo_indptr, rows, *spans, window_left, True, batch, q_length, kv_length)
+    return Layout(qo_indptr, rows, *spans, window_left, causal, batch, q_length, kv_length, slots)

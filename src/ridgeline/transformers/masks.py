@@ -7,7 +7,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.functional import pad
 from transformers.masking_utils import causal_mask_function, prepare_padding_mask, sdpa_mask
 from transformers.utils.import_utils import is_tracing
 
@@ -148,11 +147,8 @@ def _without_padding(
     """Narrows the spans to each row's tokens. Only spans from the first key on can skip gaps."""
     kv_length = is_token.shape[-1]
     ends = ends.clamp(max=kv_length)
-    # Padding needs a result only where it predicts a token: before one, and in the last column.
-    is_wanted = is_token.gather(1, ends - 1)
-    is_wanted = is_wanted | pad(is_wanted[:, 1:], (0, 1), value=True)
     start = is_token.byte().argmax(-1, keepdim=True)
     end = start + is_token.sum(-1, keepdim=True)
     if torch.equal(is_token, between(start[:, 0], end[:, 0], kv_length)):
-        return from_spans(starts.maximum(start), ends.minimum(end) * is_wanted, window_left, kv_length)
-    return None if starts.any() else from_keys(is_token, is_token.cumsum(-1).gather(1, ends - 1) * is_wanted)
+        return from_spans(starts.maximum(start), ends.minimum(end), window_left, kv_length)
+    return None if starts.any() else from_keys(is_token, is_token.cumsum(-1).gather(1, ends - 1))

@@ -3,6 +3,7 @@
 They add no parameters, and look at the layer on every call, so an adapter or hook added later is respected.
 """
 
+import sys
 from functools import partial
 from typing import Any
 
@@ -10,6 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch._subclasses import FakeTensor
 from torch.nn.modules import module as hooks
+from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 from transformers.models.deepseek_v3 import modeling_deepseek_v3 as deepseek_v3
 from transformers.models.gemma2 import modeling_gemma2 as gemma2
 from transformers.models.gemma3 import modeling_gemma3 as gemma3
@@ -25,7 +27,9 @@ from ..ops.mla import LATENT_WIDTHS, MAX_HEADS, ROPE_WIDTHS
 from ..ops.routing import MAX_EXPERTS
 from .attention import NAME, is_training
 from .overlay import Overlay
+from .patches import is_call_patched, is_patched, is_trusted
 
+REPLACED = "its forward has been replaced"
 PROJECTIONS = ("q_proj", "k_proj", "v_proj")
 # Any other subclass may be quantised or sharded. torch.export traces with fake tensors.
 PLAIN_WEIGHTS = (nn.Parameter, Tensor, FakeTensor)
@@ -40,9 +44,14 @@ class Accelerated(nn.Module):
     def __init_subclass__(cls) -> None:
         cls.stock = cls.__bases__[-1]
 
-    @staticmethod
-    def obstacle(layer: Any) -> str | None:
+    @classmethod
+    def obstacle(cls, layer: Any) -> str | None:
         """Says why the op can't stand in for this layer's part, if it can't."""
+        # An overlay passes for the layer only in code that we know. Other code gets the layer itself.
+        return cls.part_obstacle(layer) if is_trusted(cls.stock.forward) else REPLACED
+
+    @classmethod
+    def part_obstacle(cls, layer: Any) -> str | None:
         raise NotImplementedError
 
     def overlay(self, hidden_states: Tensor) -> Overlay:
@@ -62,12 +71,12 @@ class Accelerated(nn.Module):
 class FusedProjections(Accelerated):
     part = "QKV projection"
 
-    @staticmethod
-    def obstacle(layer: Any) -> str | None:
+    @classmethod
+    def part_obstacle(cls, layer: Any) -> str | None:
         for name in PROJECTIONS:
             if reason := _why_not_read(layer._modules.get(name), nn.Linear):
                 return f"{name} {reason}"
-        return None
+        return _why_not_overlaid(layer, cls.stock)
 
     def overlay(self: Any, hidden_states: Tensor) -> Overlay:
         # The modules' own tables, since `nn.Module.__getattr__` costs more than the rest of this.
@@ -105,8 +114,8 @@ class Gemma3Attention(FusedProjections, gemma3.Gemma3Attention): ...
 class DeepseekV3Attention(Accelerated, deepseek_v3.DeepseekV3Attention):
     part = "latent decoding"
 
-    @staticmethod
-    def obstacle(layer: Any) -> str | None:
+    @classmethod
+    def part_obstacle(cls, layer: Any) -> str | None:
         if layer.config._attn_implementation != NAME:
             return "the layer's attention is not Ridgeline's"
         if layer.num_heads > MAX_HEADS:
@@ -115,7 +124,11 @@ class DeepseekV3Attention(Accelerated, deepseek_v3.DeepseekV3Attention):
             return f"mla_decode has no kernel for widths {layer.kv_lora_rank} and {layer.qk_rope_head_dim}"
         if reason := _why_not_read(layer.kv_b_proj, nn.Linear):
             return f"kv_b_proj {reason}"
-        return None if layer.kv_b_proj.bias is None else "kv_b_proj has a bias"
+        if layer.kv_b_proj.bias is not None:
+            return "kv_b_proj has a bias"
+        if is_patched(layer, cls.stock, "expand_kv"):
+            return "its expand_kv has been replaced"
+        return _why_not_overlaid(layer, cls.stock)
 
     def overlay(self, hidden_states: Tensor) -> Overlay:
         return Overlay(self, is_latent=True, expand_kv=lambda latents, rotary_keys: (latents, rotary_keys))
@@ -124,8 +137,8 @@ class DeepseekV3Attention(Accelerated, deepseek_v3.DeepseekV3Attention):
 class DeepseekV3MoE(Accelerated, deepseek_v3.DeepseekV3MoE):
     part = "router"
 
-    @staticmethod
-    def obstacle(layer: Any) -> str | None:
+    @classmethod
+    def part_obstacle(cls, layer: Any) -> str | None:
         if reason := _why_not_read(layer.gate, deepseek_v3.DeepseekV3TopkRouter):
             return f"gate {reason}"
         gate = layer.gate
@@ -151,14 +164,25 @@ def _why_not_read(module: Any, kind: type) -> str | None:
     actual = type(module)
     if actual is not kind:
         return f"is a {actual.__module__}.{actual.__name__}"
-    if module._forward_hooks or module._forward_pre_hooks or "forward" in module.__dict__:
+    if module._forward_hooks or module._forward_pre_hooks or is_call_patched(module):
         return "has a hook or a replaced forward"
     if hooks._global_forward_hooks or hooks._global_forward_pre_hooks:
         return "is under a global forward hook"
     weight = module._parameters.get("weight")
     if type(weight) not in PLAIN_WEIGHTS:
         return f"has a weight of type {type(weight).__name__}"
+    if kind is nn.Linear:
+        bias = module._parameters.get("bias", False)
+        if bias is not None and type(bias) not in PLAIN_WEIGHTS:
+            return "has a bias that is not a plain parameter"
     return None if weight.dtype in FLOATS else f"has a weight in {weight.dtype}"
+
+
+def _why_not_overlaid(layer: Any, stock: type) -> str | None:
+    """An attention layer passes itself on to the attention function."""
+    eager = sys.modules[stock.__module__].eager_attention_forward
+    function = ALL_ATTENTION_FUNCTIONS.get(layer.config._attn_implementation, eager)
+    return None if is_trusted(function) else "its attention function has been replaced"
 
 
 def _reuse(heads: Tensor, source: Tensor, projection: nn.Module, x: Tensor) -> Tensor:

@@ -9,13 +9,14 @@ from transformers import PreTrainedModel
 from ..ops.dispatch import BACKENDS
 from ..ops.prefill import HEAD_DIMS
 from .attention import NAME
-from .modules import SUBCLASSES, Accelerated, DeepseekV3Attention
+from .configs import unshare
+from .modules import REPLACED, SUBCLASSES, Accelerated, DeepseekV3Attention
+from .patches import is_trusted
 from .report import Report
 
 # These take their masks from Transformers as we do. Flash attention also reads packing from `position_ids`.
 REPLACEABLE = (NAME, "eager", "sdpa", "flex_attention")
 FAMILIES = "Llama, Mistral, Qwen2, Qwen3, Gemma 2 and 3 or DeepSeek-V3"
-REPLACED = "its forward has been replaced"
 
 
 def accelerate(model: nn.Module) -> Report:
@@ -27,8 +28,7 @@ def accelerate(model: nn.Module) -> Report:
         raise TypeError(f"model: expected a Transformers model, got {type(model).__name__}")
 
     report = Report()
-    for owner, layers in _attention_layers(model).items():
-        _switch_attention(owner, layers, report)
+    _switch_attention(model, report)
     for name, layer in model.named_modules():
         if subclass := _subclass_for(layer):
             reason = REPLACED if "forward" in vars(layer) else subclass.obstacle(layer)
@@ -63,23 +63,29 @@ def _attention_layers(model: nn.Module) -> dict[PreTrainedModel, dict[str, Any]]
     return groups
 
 
-def _switch_attention(owner: PreTrainedModel, layers: dict[str, Any], report: Report) -> None:
+def _switch_attention(model: nn.Module, report: Report) -> None:
     """Switches all of a model's layers or none, since only our attention can read our masks."""
-    reasons = {name: _attention_obstacle(layer) for name, layer in layers.items()}
-    blocker = next((name for name, reason in reasons.items() if reason), None)
-    if blocker is None:
-        owner.set_attn_implementation(NAME)
-        for layer in layers.values():
-            layer.config._attn_implementation = NAME  # a copied layer has a configuration of its own
-    for name, reason in reasons.items():
-        report.add("attention", name, reason or (blocker and f"it shares its mask with {blocker}"))
+    switching = []
+    for owner, layers in _attention_layers(model).items():
+        reasons = {name: _attention_obstacle(layer) for name, layer in layers.items()}
+        blocker = next((name for name, reason in reasons.items() if reason), None)
+        if blocker is None:
+            switching += [owner, *layers.values()]  # a copied layer has a configuration of its own
+        for name, reason in reasons.items():
+            report.add("attention", name, reason or (blocker and f"it shares its mask with {blocker}"))
+    if any(module.config._attn_implementation != NAME for module in switching):
+        unshare(model)
+        for module in switching:
+            module.config._attn_implementation = {"": NAME}  # a bare name would switch the models inside too
 
 
 def _attention_obstacle(layer: Any) -> str | None:
-    if _subclass_for(layer) is None:
+    if (subclass := _subclass_for(layer)) is None:
         return f"{type(layer).__name__} is not a layer of {FAMILIES}"
     # A `device_map` only wraps the layer's own forward.
-    if "forward" in vars(layer) and not hasattr(layer, "_hf_hook"):
+    if not is_trusted(subclass.stock.forward) or (
+        "forward" in vars(layer) and not hasattr(layer, "_hf_hook")
+    ):
         return REPLACED
     config = layer.config
     if devices := {weight.device.type for weight in layer.parameters()} - {*BACKENDS, "meta"}:
