@@ -99,6 +99,9 @@ def test_bad_expression(expression):
         ("solution.json", "k.py::run", "other.py::run", ":12: spec.entry_point: 'other.py' is not among"),
         ("solution.json", '"pytorch"', '"pytorch", "cuda_cpp"', ":6: spec.languages: Python and C++"),
         ("solution.json", '"mine"', '"\\ud800"', ":2: name: expected a valid string"),
+        ("config.json", "{", "```json\n{", ":1: not JSON at column 1: Expecting value, got '```json'"),
+        ("config.json", "6}", "", ":1: not JSON at column 34: Expecting value, got nothing"),
+        ("workload.jsonl", "{", "[{", ":1: expected a whole workload on each line, got an array"),
         ("config.json", "6", "0", ":1: iterations: expected greater than or equal to 1, got 0"),
         ("config.json", "6", "[" * 100_000, ":1: nested too deeply"),
         ("config.json", "6", "9" * 5000, ":1: "),
@@ -119,6 +122,11 @@ def test_a_byte_order_mark_crlf_and_blank_lines_change_nothing(tmp_path):
         path = tmp_path / name
         path.write_bytes(b"\xef\xbb\xbf\r\n" + path.read_bytes().replace(b"\n", b"\r\n \r\n"))
     assert read(tmp_path).digest == clean
+
+
+def test_a_python_solutions_extension_may_be_upper_case(tmp_path):
+    (kit.write(tmp_path) / "solution.py").rename(tmp_path / "MINE.PY")
+    kit.evaluate(tmp_path, "--solution", tmp_path / "MINE.PY").assert_passed()
 
 
 def test_axes_resolve_as_in_sol_execbench(tmp_path):

@@ -34,7 +34,9 @@ def read_workloads(path: Path, definition: Definition, warn: Warn) -> list[Workl
     workloads = []
     warned: set[formats.Path] = set()
     for number, line in enumerate(_read(path).split("\n"), 1):
-        if line.strip() in ("{", "["):
+        if line.lstrip().startswith("["):
+            raise ValueError(f"{path}:{number}: expected a whole workload on each line, got an array")
+        if line.strip() == "{":
             raise ValueError(f"{path}:{number}: expected a whole workload on each line, got indented JSON")
         if line.strip():
             document = _Document(path, line, number, warned)
@@ -63,7 +65,7 @@ def _warn_of_conflicts(document: "_Document", workload: Workload, definition: De
 
 
 def read_solution(path: Path, definition: Definition, warn: Warn) -> Solution:
-    if path.suffix == ".py":
+    if path.suffix.lower() == ".py":
         return _plain_solution(path, definition)
     document = _Document(path, _read(path))
     solution = document.parse(Solution, warn)
@@ -83,8 +85,9 @@ def read_solution(path: Path, definition: Definition, warn: Warn) -> Solution:
 
 def _plain_solution(path: Path, definition: Definition) -> Solution:
     """A Python file with a `run` function, and the modules and packages beside it that it imports."""
-    contents = {path.name: _read(path)}
-    imported = list(formats.imported_modules(contents[path.name]))
+    entry = f"{path.stem}.py"
+    contents = {entry: _read(path)}
+    imported = list(formats.imported_modules(contents[entry]))
     for module in imported:
         package = path.with_name(module)
         is_package = (package / "__init__.py").is_file()
@@ -97,7 +100,7 @@ def _plain_solution(path: Path, definition: Definition) -> Solution:
         spec = Spec(
             languages=["triton" if "triton" in imported else "pytorch"],
             target_hardware=["LOCAL"],
-            entry_point=f"{path.name}::run",
+            entry_point=f"{entry}::run",
             destination_passing_style=None,
         )
         sources = [Source(path=name, content=content) for name, content in contents.items()]
@@ -161,7 +164,9 @@ class _Document:
             yield
         except json.JSONDecodeError as error:
             place = f"{self.path}:{self.line + error.lineno - 1}"
-            raise ValueError(f"{place}: not JSON at column {error.colno}: {error.msg}") from None
+            rest = self.text[error.pos :].partition("\n")[0][:20]
+            found = repr(rest) if rest else "nothing"
+            raise ValueError(f"{place}: not JSON at column {error.colno}: {error.msg}, got {found}") from None
         except ValidationError as errors:
             first = errors.errors()[0]
             cause = first.get("ctx", {}).get("error")
