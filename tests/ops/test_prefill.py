@@ -177,6 +177,14 @@ def test_a_neighbours_nan_stays_with_it(backend, lengths, poison):
     assert same_bits([x[~middle] for x in call.run()], [x[~middle] for x in clean])
 
 
+@pytest.mark.parametrize(("queries", "keys", "window"), [(1, 4, 1), (1, 40, 8), (5, 300, 21), (40, 200, 70)])
+def test_keys_behind_every_window_may_be_stale(backend, queries, keys, window):
+    call = prefill([queries], [keys], window_left=window).on(backend)
+    clean = call.run()
+    call["k"][: keys - queries - window] = call["v"][: keys - queries - window] = math.nan
+    assert same_bits(call.check(), clean)
+
+
 def test_nan_in_a_query_or_a_key_is_not_hidden(backend):
     call = prefill([2, 2], [9, 9])
     call["q"][0, 0, 0] = call["k"][9, 0, 0] = math.nan

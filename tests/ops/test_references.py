@@ -70,6 +70,15 @@ def test_prefill_reads_slots_through_the_table():
     assert_same(out.flatten(), [(200 + 0 + 1) / 3, (200 + 0 + 1 + 10) / 4])
 
 
+@pytest.mark.parametrize("stale", [math.nan, math.inf])
+@pytest.mark.parametrize("causal", [True, False])
+def test_prefill_ignores_what_lies_behind_the_window(stale, causal):
+    q, k, v = torch.zeros(1, 1, 16), torch.zeros(4, 1, 16), torch.ones(4, 1, 16)
+    k[:2] = v[:2] = stale
+    bounds = cases.indptr([1]), cases.indptr([4])
+    assert torch.equal(reference.ragged_prefill(q, k, v, *bounds, window_left=1, causal=causal), q + 1)
+
+
 def test_mla_adds_both_products_and_returns_latents():
     ckv, kpe = doubles([[[1, 0]], [[9, 9]], [[0, 1]]]), doubles([[[0]], [[9]], [[3]]])
     pages = cases.indptr([2]), torch.tensor([2, 0])

@@ -83,5 +83,6 @@ def attend(
     if sinks is not None:
         lse = torch.logaddexp(lse, sinks.to(wide).view(k.shape[1], -1, 1))
     weights = torch.exp(logits - lse.masked_fill(lse == -math.inf, 0)[..., None])
+    v = v.masked_fill(~visible.any(0)[:, None, None], 0)  # a weight of 0 would not hide a stale NaN
     out = torch.einsum("hgnm,mhd->nhgd", weights.to(v.dtype), v)
     return out.flatten(1, 2), lse.flatten(0, 1).T
