@@ -1,5 +1,7 @@
 """The vector width and the product instruction follow the processor, so older ones run other code."""
 
+import platform
+
 import llvmlite.binding as llvm
 import pytest
 
@@ -35,6 +37,16 @@ def test_results_are_right_on_avx512_without_bf16():
         flag for flag in flags if not any(new in flag for new in ("bf16", "fp16", "amx", "avx10"))
     )
     assert check_tilings(NUMBA_CPU_NAME="icelake-server", NUMBA_CPU_FEATURES=older) == "16 False"
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="only x86 may lack F16C")
+def test_fp16_is_exact_without_f16c(tmp_path):
+    oldest = {"NUMBA_CPU_NAME": "x86-64", "NUMBA_CPU_FEATURES": ""}
+    run_python(TESTS / "cpu" / "every_fp16.py", RIDGELINE_CACHE=tmp_path, **oldest)
+    # Some builds of Python export these, and others abort.
+    (code,) = (path.read_bytes() for path in tmp_path.glob("cpu/*/*"))
+    assert b"__extendhfsf2" not in code
+    assert b"__truncsfhf2" not in code
 
 
 def test_a_matrix_unit_gets_the_large_bf16_projections(monkeypatch):

@@ -11,6 +11,7 @@ from llvmlite import ir
 from numba.core import cgutils
 
 from .compiler import FLOAT, INT, VOID, call, inline, primitive
+from .fp16 import emit_from_fp16, emit_to_fp16
 from .host import CACHE_LINE, HAS_BF16_DOT, LANES
 from .records import BF16, E4M3, FP16, FP32, INT32, INT64, SIZE_MASK, View
 from .vectors import (
@@ -117,7 +118,7 @@ def emit_widen(builder: ir.IRBuilder, raw: ir.Value, kind: int) -> ir.Value:
     if kind == BF16:
         return builder.bitcast(builder.shl(builder.zext(raw, bits), filled(bits, 16)), wide)
     if kind == FP16:
-        return builder.fpext(builder.bitcast(raw, ir.VectorType(ir.HalfType(), wide.count)), wide)
+        return emit_from_fp16(builder, raw)
     if kind == E4M3:
         return builder.fmul(
             emit_widen(builder, emit_e4m3_as_fp16(builder, raw), FP16), filled(wide, E4M3_OVER_FP16)
@@ -138,7 +139,7 @@ def emit_narrow(builder: ir.IRBuilder, vector: ir.Value, kind: int) -> ir.Value:
         rounded = builder.lshr(builder.add(builder.add(bits, filled(words, 0x7FFF)), odd), filled(words, 16))
         return builder.trunc(builder.select(is_nan, filled(words, 0x7FC0), rounded), stored)
     if kind == FP16:
-        return builder.bitcast(builder.fptrunc(vector, ir.VectorType(ir.HalfType(), LANES)), stored)
+        return emit_to_fp16(builder, vector)
     if kind == E4M3:
         bits = emit_narrow(builder, builder.fmul(vector, filled(floats, 1 / E4M3_OVER_FP16)), FP16)
         sign = builder.and_(builder.lshr(bits, filled(shorts, 8)), filled(shorts, 0x80))

@@ -20,6 +20,8 @@ def _target() -> tuple[str, frozenset[str]]:
 CPU_NAME, FEATURES = _target()
 HAS_AVX512 = {"avx512f", "avx512bw", "avx512dq"} <= FEATURES
 HAS_BF16_DOT = HAS_AVX512 and {"avx512bf16", "avx512vbmi"} <= FEATURES
+# Without F16C, LLVM converts fp16 on x86 by calling functions that the process may lack.
+HAS_FP16_CONVERSION = "f16c" in FEATURES or not llvm.get_process_triple().startswith("x86")
 # AMX and Arm's BFMMLA outrun any vector code, and only oneDNN drives them.
 HAS_MATRIX_UNIT = bool({"amx-bf16", "bf16"} & FEATURES)
 
