@@ -8,6 +8,7 @@ import pytest
 
 from cpu.workloads import PACKAGE, run_python
 from ridgeline.backends.cpu import cache, host
+from ridgeline.harness.evaluation.journal import Journal
 
 # Prints the mean of 1 and 3, and how many routines had to be compiled.
 MERGE = """
@@ -74,6 +75,51 @@ def test_an_upgrade_or_another_processor_gets_its_own_code(monkeypatch, owner, n
     before = cache._digest()
     monkeypatch.setattr(owner, name, value)
     assert cache._digest() != before
+
+
+@pytest.mark.parametrize(
+    ("module", "matters"),
+    [
+        ("backends/cpu/sub/a.py", True),
+        ("ops/qkv/sub/a.py", True),
+        ("ops/qkv/gpu_and_cpu.py", True),
+        ("ops/a.py", True),
+        ("backends/gpu/sub/a.py", False),
+        ("ops/qkv/gpu.py", False),
+    ],
+)
+def test_the_key_follows_every_module_that_a_kernel_could_use(tmp_path, monkeypatch, module, matters):
+    monkeypatch.setattr(cache, "PACKAGE", tmp_path)
+    (path := tmp_path / module).parent.mkdir(parents=True)
+    digests = set()
+    for text in ("SIZE = 1", "SIZE = 2"):
+        path.write_text(text)
+        digests.add(cache._digest())
+    assert len(digests) == 1 + matters
+
+
+def test_one_variable_moves_all_that_is_cached(tmp_path, monkeypatch):
+    tables = pytest.importorskip("ridgeline.backends.gpu.tables")
+
+    def folders():
+        return [cache.folder().parent, tables.user_folder(), Journal().path.parent]
+
+    monkeypatch.delenv("RIDGELINE_CACHE", raising=False)
+    monkeypatch.delenv("XDG_CACHE_HOME", raising=False)
+    for variable, below in (
+        ("HOME", ".cache/ridgeline"),
+        ("XDG_CACHE_HOME", "ridgeline"),
+        ("RIDGELINE_CACHE", ""),
+    ):
+        monkeypatch.setenv(variable, str(tmp_path / variable))
+        assert folders() == [tmp_path / variable / below / part for part in ("cpu", "tables", "eval")]
+
+
+def test_a_user_with_no_home_loads_no_code_from_the_working_folder(monkeypatch):
+    for variable in ("RIDGELINE_CACHE", "XDG_CACHE_HOME", "HOME"):
+        monkeypatch.delenv(variable, raising=False)
+    monkeypatch.setattr("pwd.getpwuid", {}.__getitem__)
+    assert cache.folder().is_absolute()
 
 
 def test_damaged_code_is_never_loaded(folder):

@@ -5,7 +5,6 @@ changes. Here such a change makes a new name.
 """
 
 import contextlib
-import functools
 import hashlib
 import os
 import sys
@@ -15,17 +14,23 @@ from pathlib import Path
 import llvmlite
 import numba
 
+from ..._cache import cache_root
 from . import host
 
 PACKAGE = Path(__file__).parents[2]
 CHECKSUM_BYTES = hashlib.sha256().digest_size
 
 
+def _find_sources() -> list[Path]:
+    """Every module that a CPU kernel may draw on."""
+    modules = (path for part in ("backends", "ops") for path in (PACKAGE / part).rglob("*.py"))
+    return sorted(path for path in modules if "gpu" not in path.relative_to(PACKAGE).with_suffix("").parts)
+
+
 def _digest() -> str:
-    ops = (path for path in PACKAGE.glob("ops/*/*.py") if not path.name.startswith("gpu"))
     digest = hashlib.sha256()
-    for path in sorted([*PACKAGE.glob("backends/cpu/*.py"), *ops]):
-        digest.update(path.read_bytes())
+    for path in _find_sources():
+        digest.update(os.fsencode(path.relative_to(PACKAGE)) + hashlib.sha256(path.read_bytes()).digest())
     toolchain = (numba.__version__, llvmlite.__version__, sys.version, numba.config.OPT)
     digest.update(repr((toolchain, sys.platform, host.CPU_NAME, sorted(host.FEATURES))).encode())
     return digest.hexdigest()[:24]
@@ -33,19 +38,18 @@ def _digest() -> str:
 
 # Taken at import, so that it describes the sources this process runs even if they are then replaced.
 DIGEST = _digest()
+SOURCES = frozenset(_find_sources())
 
 
-@functools.cache
 def folder() -> Path:
-    user_cache = Path(os.environ.get("XDG_CACHE_HOME") or Path("~/.cache").expanduser())
-    return Path(os.environ.get("RIDGELINE_CACHE") or user_cache / "ridgeline") / "cpu" / DIGEST
+    return cache_root() / "cpu" / DIGEST
 
 
 def read(name: str) -> bytes | None:
     """Returns the stored code, or None if it is missing or damaged."""
     try:
         stored = (folder() / name).read_bytes()
-    except (OSError, RuntimeError):
+    except OSError:
         return None
     checksum, code = stored[:CHECKSUM_BYTES], stored[CHECKSUM_BYTES:]
     return code if hashlib.sha256(code).digest() == checksum else None
@@ -53,7 +57,7 @@ def read(name: str) -> bytes | None:
 
 def write(name: str, code: bytes) -> None:
     """Stores the code atomically. Without a writable folder, each process compiles for itself."""
-    with contextlib.suppress(OSError, RuntimeError):
+    with contextlib.suppress(OSError):
         folder().mkdir(parents=True, exist_ok=True)
         # Not a private temporary file: a cache filled while building an image must serve its other users.
         draft = folder() / f"{uuid.uuid4().hex}.draft"

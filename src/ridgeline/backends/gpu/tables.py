@@ -16,6 +16,7 @@ from functools import cache, lru_cache
 from pathlib import Path
 from typing import Any, Generic, NamedTuple, TypeVar
 
+from ..._cache import cache_root
 from .device import Gpu
 
 FORMAT = 1
@@ -65,8 +66,7 @@ def revision() -> int | None:
 
 
 def user_folder() -> Path:
-    default = os.path.expanduser("~/.cache")  # noqa: PTH111 - Path's version raises for a user with no home
-    return Path(os.environ.get("XDG_CACHE_HOME") or default, "ridgeline", "tables")
+    return cache_root() / "tables"
 
 
 def path_in(folder: Path, gpu: Gpu) -> Path:

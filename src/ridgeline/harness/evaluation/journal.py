@@ -5,9 +5,9 @@ import platform
 from contextlib import suppress
 from pathlib import Path
 
-import platformdirs
 from pydantic import TypeAdapter, ValidationError
 
+from ..._cache import cache_root
 from .job import Job
 from .messages import Outcome
 
@@ -18,7 +18,7 @@ class Journal:
     def __init__(self, *identity: object) -> None:
         """Runs with another `identity`, or started from another machine, have another journal."""
         name = hashlib.sha256(ascii((platform.node(), *identity)).encode()).hexdigest()[:32]
-        self.path: Path = platformdirs.user_cache_path("ridgeline") / "eval" / f"{name}.jsonl"
+        self.path: Path = cache_root() / "eval" / f"{name}.jsonl"
         self.path.parent.mkdir(parents=True, exist_ok=True)
 
     def read(self) -> dict[str, dict[int, Outcome]]:
