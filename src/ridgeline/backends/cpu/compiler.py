@@ -4,10 +4,10 @@ Dtypes, strides and options are run-time values, so each routine is compiled exa
 """
 
 import inspect
-import os
-import threading
-from collections.abc import Callable
-from typing import Any, ParamSpec, Protocol, TypeVar
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, Protocol
 
 import llvmlite.binding as llvm
 import numba
@@ -16,15 +16,12 @@ from numba.core import cgutils, types
 from numba.core.types.misc import CPointer
 from numba.extending import intrinsic, register_jitable
 
+from ..._shield import shielded
 from . import cache, host
 from .records import record_type
 
-Arguments = ParamSpec("Arguments")
-Result = TypeVar("Result")
-Item = TypeVar("Item")
 
-
-class Pointer(Protocol[Item]):
+class Pointer[Item](Protocol):
     """A kernel's pointer. Adding an int moves it by that many items."""
 
     def __add__(self, items: int) -> "Pointer[Item]": ...
@@ -69,7 +66,7 @@ def call(builder: ir.IRBuilder, name: str, result: ir.Type, *values: ir.Value) -
     return builder.call(cgutils.get_or_insert_function(builder.module, signature, name), values)
 
 
-def inline(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
+def inline[**Arguments, Result](function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
     """Lets kernel code call the function, which is compiled into each caller."""
     return register_jitable(forceinline=True, no_cfunc_wrapper=True, **_OPTIONS)(function)
 
@@ -77,36 +74,54 @@ def inline(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]
 class Routine:
     """A function with the C calling convention, compiled and cached by itself and shared by its callers."""
 
-    def __init__(self, function: Callable[..., Any], name: str, signature: Any) -> None:
+    def __init__(
+        self, function: Callable[..., Any], signature: Any, source: Callable[..., Any] | None = None
+    ) -> None:
+        """The routine is named after `source`, if the function merely wraps that."""
+        source = source or function
         self.function, self.signature = function, signature
-        self.symbol = f"ridgeline_{name}"
+        self.symbol = f"{source.__module__}.{source.__qualname__}"
+        if self.symbol in _routines:
+            raise ValueError(f"expected each routine to have its own name, got {self.symbol} twice")
+        _routines[self.symbol] = self
+        # An edit to any other file would leave the cache's key as it is.
+        self._is_cached = Path(inspect.getfile(source)) in cache.SOURCES
+        self._code: bytes | None = None
         self._address = 0
-        _routines.append(self)
 
     def address(self) -> int:
         if not self._address:
-            with _lock:
-                self._address = self._address or self._load()
+            code = shielded(self._find_code)
+            named = [callee for callee in list(_routines.values()) if f"{callee.symbol}\0".encode() in code]
+            addresses = {callee.symbol: callee.address() for callee in named if callee is not self}
+            shielded(lambda: self._link(code, addresses))
         return self._address
 
-    def _load(self) -> int:
-        code = cache.read(self.symbol)
-        if code is None:
-            code = self._compile()
-            cache.write(self.symbol, code)
-        for callee in _routines:
-            if callee is not self and f"{callee.symbol}\0".encode() in code:
-                llvm.add_symbol(callee.symbol, callee.address())
+    def _find_code(self) -> bytes:
+        if self._code is None and self._is_cached:
+            self._code = cache.read(self.symbol)
+        if self._code is None:
+            self._code = self._compile()
+            if self._is_cached:
+                cache.write(self.symbol, self._code)
+        return self._code
+
+    def _link(self, code: bytes, callees: dict[str, int]) -> None:
+        if self._address:
+            return  # another thread came first, and may be running its copy
+        for symbol, address in callees.items():
+            llvm.add_symbol(symbol, address)
         self._engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), _target_machine())
         self._engine.add_object_file(llvm.ObjectFileRef.from_data(code))
         self._engine.finalize_object()
-        return self._engine.get_function_address(self.symbol)
+        self._address = self._engine.get_function_address(self.symbol)
 
     def _compile(self) -> bytes:
         # Numba links what it compiles, which needs every symbol to exist. That copy is never run.
-        for callee in _routines:
+        for callee in list(_routines.values()):
             llvm.add_symbol(callee.symbol, callee._address or 1)
-        compiled = numba.cfunc(self.signature, **_OPTIONS)(self.function)
+        with _jit_enabled():
+            compiled = numba.cfunc(self.signature, **_OPTIONS)(self.function)
         module = llvm.parse_assembly(compiled.inspect_llvm())
         for value in (*module.functions, *module.global_variables):
             if value.name == compiled.native_name:
@@ -123,12 +138,12 @@ class Routine:
         return machine.emit_object(module)
 
 
-def routine(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
+def routine[**Arguments, Result](function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
     """Lets kernel code call the function out of line. Its annotations give its types."""
     declared = inspect.signature(function)
     result = numba_type(declared.return_annotation)
     arguments = [numba_type(parameter.annotation) for parameter in declared.parameters.values()]
-    symbol = Routine(function, function.__name__, result(*arguments)).symbol
+    symbol = Routine(function, result(*arguments)).symbol
 
     def generate(context: Any, builder: ir.IRBuilder, signature: Any, values: Any) -> ir.Value:
         return call(builder, symbol, context.get_value_type(result), *values)
@@ -140,6 +155,17 @@ def routine(function: Callable[Arguments, Result]) -> Callable[Arguments, Result
     context = inspect.Parameter("context", inspect.Parameter.POSITIONAL_OR_KEYWORD)
     resolve.__signature__ = inspect.Signature([context, *declared.parameters.values()])  # type: ignore[attr-defined]
     return intrinsic(resolve)
+
+
+@contextmanager
+def _jit_enabled() -> Iterator[None]:
+    """`NUMBA_DISABLE_JIT` runs a user's own functions as Python, which kernel code can't be."""
+    numba.config.reload_config()  # or compiling would do so, and undo the change
+    was_disabled, numba.config.DISABLE_JIT = numba.config.DISABLE_JIT, False
+    try:
+        yield
+    finally:
+        numba.config.DISABLE_JIT = was_disabled
 
 
 def _target_machine() -> Any:
@@ -155,9 +181,4 @@ def _target_machine() -> Any:
     )
 
 
-_routines: list[Routine] = []
-_lock = threading.RLock()
-if hasattr(os, "register_at_fork"):
-    # A child must not inherit a half-finished compilation.
-    _reset_lock = _lock._at_fork_reinit  # type: ignore[attr-defined]
-    os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_reset_lock)
+_routines: dict[str, Routine] = {}

@@ -8,10 +8,11 @@ import ctypes
 import inspect
 import os
 import struct
+import sys
+import threading
 from collections.abc import Callable, Iterable
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Any, Generic, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import torch
 from llvmlite import ir
@@ -20,10 +21,10 @@ from .compiler import INT, VOID, Floats, Routine, inline, numba_type, primitive
 from .host import CACHE_LINE
 from .memory import SCRATCH_BYTES, scratches
 from .records import address_words, layout
-from .vectors import address_of, emit_pointer, floats_at, i8, increment, ints_at
+from .vectors import address_of, emit_pointer, fetch_add, floats_at, i8, increment, ints_at
 
-Job = TypeVar("Job", bound=tuple)
 Message = ctypes.Array[ctypes.c_int64]  # a team, then its job
+_Entry = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
 
 # Below this many multiply-adds, waking a second thread costs more than it saves.
 MIN_WORK_PER_THREAD = 1 << 20
@@ -36,6 +37,7 @@ class Team(NamedTuple):
     """What precedes a job in memory."""
 
     workers_started: int
+    workers_stopped: int
     tasks_claimed: int
     tasks: int
     workers: int
@@ -44,6 +46,7 @@ class Team(NamedTuple):
 
 TEAM_BYTES = layout(Team).size + CACHE_LINE  # the gap keeps the counters off the job's cache lines
 _pack_team = layout(Team).pack_into
+STARTED, STOPPED, CLAIMED = range(3)  # the counters' places
 NO_TASK = -1
 
 
@@ -63,7 +66,7 @@ _team_at = record_at(Team)
 
 @inline
 def _claim(team: int) -> int:
-    task = increment(ints_at(team) + 1)
+    task = increment(ints_at(team) + CLAIMED)
     return task if task < _team_at(team).tasks else NO_TASK
 
 
@@ -75,7 +78,7 @@ def claim_early(scratch: Floats) -> int:
     return _claim(address) if team.tasks_claimed + team.workers <= team.tasks else NO_TASK
 
 
-class Kernel(Generic[Job]):
+class Kernel[Job: tuple]:
     """Decorates `run_task(job, task, scratch)`, where the job is a record and the scratch is the worker's."""
 
     def __init__(self, run_task: Callable[[Job, int, Floats], None]) -> None:
@@ -83,14 +86,16 @@ class Kernel(Generic[Job]):
         run, job_at = inline(run_task), record_at(job_type)
 
         def work(team: int) -> None:
-            header = _team_at(team).scratch + increment(ints_at(team)) * (CACHE_LINE + SCRATCH_BYTES)
-            ints_at(header)[0] = team
+            worker = increment(ints_at(team) + STARTED)
+            header = _team_at(team).scratch + worker * (CACHE_LINE + SCRATCH_BYTES)
             task = _claim(team)
             while task != NO_TASK:
+                ints_at(header)[0] = team  # not sooner: a latecomer's scratch may be another call's by now
                 run(job_at(team + TEAM_BYTES), task, floats_at(header + CACHE_LINE))
                 task = _claim(team)
+            increment(ints_at(team) + STOPPED)
 
-        self._routine = Routine(work, run_task.__name__, VOID(INT))
+        self._routine = Routine(work, VOID(INT), run_task)
         self.pack = struct.Struct(f"{TEAM_BYTES}x{layout(job_type).format}").pack
         self._message = ctypes.c_int64 * ((TEAM_BYTES + layout(job_type).size) // 8)
         self._address_words = tuple(address_words(job_type, TEAM_BYTES // 8))
@@ -113,27 +118,46 @@ class Kernel(Generic[Job]):
     def run(self, message: Message, tasks: int, work: int) -> None:
         """Runs the tasks. `work` is their cost in multiply-adds, which decides how many threads pay off."""
         if self._entry is None:
-            self._entry = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(self._routine.address())
+            self._entry = _Entry(self._routine.address())
         workers = 1
         if tasks > 1 and work >= 2 * MIN_WORK_PER_THREAD:
             threads = torch.get_num_threads()
             workers = threads if _openmp else max(1, min(threads, tasks, work // MIN_WORK_PER_PYTHON_THREAD))
         scratch = scratches.reserve(workers)
-        _pack_team(message, 0, 0, 0, tasks, workers, scratch.address)
+        _pack_team(message, 0, 0, 0, 0, tasks, workers, scratch.address)
         if workers == 1:
             self._entry(message)
         elif _openmp:
             # Always the whole team: GNU OpenMP ends the threads that a smaller one leaves out.
             _openmp(self._entry, message, workers, 0)
         else:
-            _run_on_python_threads(lambda: self._entry(message), workers)
+            _run_on_python_threads(self._entry, message, workers)
 
 
-def _run_on_python_threads(work: Callable[[], None], workers: int) -> None:
-    with ThreadPoolExecutor(workers - 1) as pool:
-        for _ in range(workers - 1):
-            pool.submit(work)
-        work()
+def _disband(team: int) -> None:
+    """Withdraws the unclaimed tasks, and waits for the workers that have one."""
+    counters = ints_at(team)
+    fetch_add(counters + CLAIMED, _team_at(team).tasks)
+    while fetch_add(counters + STOPPED, 0) < fetch_add(counters + STARTED, 0):
+        pass
+
+
+_DISBAND = Routine(_disband, VOID(INT))
+
+
+def _run_on_python_threads(entry: Callable[[Message], None], message: Message, workers: int) -> None:
+    disband = _Entry(_DISBAND.address())
+    helpers = [threading.Thread(target=entry, args=(message,)) for _ in range(workers - 1)]
+    try:
+        for helper in helpers:
+            helper.start()
+        entry(message)
+        for helper in helpers:
+            helper.join()
+    finally:
+        # A signal's handler may raise anywhere above, and the caller then frees the tensors. It could also
+        # break off any wait in Python, but not this one.
+        disband(message)
 
 
 def _was_forked() -> bool:
@@ -149,7 +173,10 @@ def _was_forked() -> bool:
 
 def _find_openmp() -> Any:
     """GNU's, LLVM's and Intel's runtimes all export this entry point, except on Windows."""
-    parallel = getattr(ctypes.CDLL(torch._C.__file__), "GOMP_parallel", None)
+    # Linux binds PyTorch to the process's global symbols first, so a preloaded runtime replaces its own.
+    libraries = [None, torch._C.__file__] if sys.platform == "linux" else [torch._C.__file__]
+    found = (getattr(ctypes.CDLL(library), "GOMP_parallel", None) for library in libraries)
+    parallel = next(filter(None, found), None)
     if parallel is not None:
         parallel.argtypes = (ctypes.c_void_p, ctypes.c_void_p, ctypes.c_uint, ctypes.c_uint)
         parallel.restype = None

@@ -10,7 +10,7 @@ from numba.core.typeconv import Conversion
 from numba.core.types.misc import CPointer
 from numba.extending import lower_builtin, lower_cast, models, register_model, type_callable
 
-from .compiler import FLOAT, FLOATS, INT, INTS, VOID, Floats, call, inline, primitive
+from .compiler import FLOAT, FLOATS, INT, INTS, VOID, Floats, Ints, call, inline, primitive
 from .host import HAS_AVX512, LANES
 
 i8, i16, i32, i64 = (ir.IntType(bits) for bits in (8, 16, 32, 64))
@@ -148,10 +148,15 @@ def address_of(builder: ir.IRBuilder, pointer: ir.Value) -> ir.Value:
     return builder.ptrtoint(pointer, i64)
 
 
-@primitive(INT, INTS)
-def increment(builder: ir.IRBuilder, counter: ir.Value) -> ir.Value:
-    """Atomically adds one and returns the old count."""
-    return builder.atomic_rmw("add", counter, i64(1), "acq_rel")
+@primitive(INT, INTS, INT)
+def fetch_add(builder: ir.IRBuilder, counter: ir.Value, amount: ir.Value) -> ir.Value:
+    """Atomically adds to a counter and returns the old count."""
+    return builder.atomic_rmw("add", counter, amount, "acq_rel")
+
+
+@inline
+def increment(counter: Ints) -> int:
+    return fetch_add(counter, 1)
 
 
 @primitive(INT, INT, INT)
