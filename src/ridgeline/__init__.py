@@ -3,6 +3,8 @@
 from importlib import import_module
 from typing import TYPE_CHECKING
 
+from ._shield import shielded
+
 __all__ = [
     "Fp8Weight",
     "Routing",
@@ -35,11 +37,11 @@ else:
 
     def __getattr__(name: str) -> object:
         # Lazy, so that commands which need no tensors don't wait for torch.
-        if name == "reference":
-            return import_module(".reference", __name__)
         if name not in __all__:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        globals()[name] = value = getattr(import_module(".ops", __name__), name)
+        import_module("torch")  # here, since it sets up the thread that imports it
+        module = shielded(lambda: import_module(".reference" if name == "reference" else ".ops", __name__))
+        globals()[name] = value = module if name == "reference" else getattr(module, name)
         return value
 
     def __dir__() -> list[str]:

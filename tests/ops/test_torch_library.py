@@ -1,14 +1,17 @@
 """The ops as PyTorch sees them. Registration sits above the back ends, so the interpreter adds nothing."""
 
+import contextlib
 import io
 import os
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
+from torch._dynamo import convert_frame
 from torch.fx.experimental import _config as shape_config
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
@@ -95,22 +98,29 @@ def test_one_graph_serves_a_strided_out_of_every_length(backend):
         assert same_bits(out, call.run()[0])
 
 
-def test_a_graph_break_does_not_send_the_compiler_into_the_back_end(backend):
+def files_compiled_by(function):
+    torch.compiler.reset()
+    result = torch.compile(function, backend="eager")()
+    return result, {Path(code().co_filename) for code in convert_frame.input_codes.seen if code()}
+
+
+@pytest.mark.filterwarnings("error:Dynamo does not know how to trace")
+@pytest.mark.parametrize("needs_dispatcher", [False, True])
+def test_a_graph_break_does_not_send_the_compiler_into_the_back_end(backend, needs_dispatcher):
     call = SAMPLES["prefill"](20).on(backend).but(sm_scale=1 / np.sqrt(64))  # NumPy's scalars break a graph
     expected = call.run()
-    torch.compiler.reset()
-    frames = torch._dynamo.utils.counters["frames"]
-    before = frames["total"]
-    assert same_bits(torch.compile(rl.ragged_prefill, backend="eager")(**call.arguments), expected)
-    assert 0 < frames["total"] - before <= 2
+    call["q"].requires_grad_(needs_dispatcher)
 
+    def run_after_an_error():
+        with contextlib.suppress(ValueError):
+            rl.ragged_prefill(**call.arguments | {"softcap": 0})  # the compiler gives up on what raises
+        return rl.ragged_prefill(**call.arguments)
 
-@pytest.mark.filterwarnings("ignore:.*torch.jit.trace.* is deprecated")
-def test_jit_trace_is_refused(backend):
-    call = SAMPLES["topk"](6).on(backend)
-    call.run()
-    with pytest.raises(RuntimeError, match=r"use torch\.export"):
-        torch.jit.trace(Caller(call), (call.tensors,))
+    for function in (lambda: rl.ragged_prefill(**call.arguments), run_after_an_error):
+        result, files = files_compiled_by(function)
+        assert same_bits([output.detach() for output in result], expected)
+        assert Path(__file__) in files
+        assert not [file for file in files if {"backends", "cpu.py", "gpu.py", "numba"} & {*file.parts}]
 
 
 def test_backward_raises_under_compilation_and_forward_does_not(backend):

@@ -1,5 +1,6 @@
 """The ops. Each folder has the public function, a reference, and a module per back end."""
 
+from .._eager import resolve_imports
 from .fp8 import fp8_qkv_projection, quantize_fp8_weight
 from .fp8.format import Fp8Weight
 from .merge import merge_attention
@@ -21,3 +22,5 @@ __all__ = [
     "ragged_prefill",
     "route_experts",
 ]
+
+resolve_imports(__name__)  # importing this package must register the ops

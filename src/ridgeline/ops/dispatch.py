@@ -4,16 +4,23 @@ A model repeats a call in every layer with nothing changed but addresses and val
 call's signature (its tensors' layouts and its options) is worked out once.
 """
 
-from collections.abc import Callable, Sequence
+import re
+from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 from importlib import import_module
 from types import ModuleType
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch._C._dynamo import eval_frame
+from torch.compiler import is_compiling, is_dynamo_compiling
+
+from .._eager import resolve_imports
+from .._shield import shielded
+from .observers import is_observed
+from .storage import Extent, find_unbacked, last_overlaps, measure, require_backed
+from .transforms import is_transformed, register_transforms
 
 BACKENDS = {"cpu": "cpu", "cuda": "gpu"}
 MOST_SIGNATURES = 1024  # for each op
@@ -21,6 +28,7 @@ MOST_SIGNATURES = 1024  # for each op
 Tensors = tuple[Any, ...]
 Options = tuple[Any, ...]
 Repeat = Callable[..., None]
+Output = tuple[tuple[Any, ...], torch.dtype | None]
 
 _LIBRARY = torch.library.Library("ridgeline", "DEF")
 _PLAIN_TENSORS = (Tensor, torch.nn.Parameter)
@@ -31,6 +39,8 @@ class _Call:
     """What is known of a signature."""
 
     options: Options
+    extents: list[Extent]
+    outputs: list[Output] | None = None  # those that have to be allocated
     repeat: Repeat | None = None
 
 
@@ -38,7 +48,7 @@ class Op:
     """An op whose arguments are tensors, of which all but the first may be None, and then options.
 
     `check(*arguments)` reads no tensor's values. It returns the options as the schema's types, and must
-    accept those too. Given them, `allocate(*arguments)` returns the empty outputs, and
+    accept those too. Given them, `allocate(*arguments)` returns empty, contiguous outputs, and
     `fill(backend, outputs, *arguments)` computes them.
     `fill` may return `repeat(*tensors, *outputs)`, which then stands in for it on that signature.
     """
@@ -52,46 +62,63 @@ class Op:
         fill: Callable[..., Repeat | None],
     ) -> None:
         self._package, self._check, self._allocate, self._fill = package, check, allocate, fill
-        self._tensor_count = schema.count("Tensor")
+        self._tensor_names = re.findall(r"Tensor\?? (\w+)", schema)
         self._checked: dict[Any, _Call] = {}
         name = _LIBRARY.define(f"{schema} -> Tensor[]", tags=(torch.Tag.pt2_compliant_tag,))
         self._registered = getattr(torch.ops.ridgeline, name).default
         _LIBRARY.impl(name, self._run_dispatched, "CompositeExplicitAutograd")
         torch.library.register_fake(self._registered, allocate, lib=_LIBRARY)
-        torch.library.register_autograd(self._registered, _backward, setup_context=_note_inputs, lib=_LIBRARY)
+        register_transforms(self._registered, allocate)
 
     def __call__(self, tensors: Tensors, options: Options, out: Tensor | None = None) -> list[Tensor]:
         """Returns the outputs, the first of them in `out` if that is given."""
-        signature = call = None
-        if not torch.compiler.is_compiling() and not _is_observed():
-            try:
-                signature = _signature(tensors if out is None else (*tensors, out), options)
-                call = self._checked.get(signature)
-            except (RuntimeError, TypeError):
-                signature = None  # a tensor without strides or an unhashable option, which the check names
+        if not is_compiling() and (outputs := self._run_directly(tensors, options, out)) is not None:
+            return outputs
+        options = self._check(*tensors, *options, *(() if out is None else (out,)))
+        return _copy_first(self._registered(*tensors, *options), out)
+
+    def _run_directly(self, tensors: Tensors, options: Options, out: Tensor | None) -> list[Tensor] | None:
+        """Returns None if the call needs PyTorch's dispatcher."""
+        if is_dynamo_compiling():
+            # After a graph break, torch.compile would compile each function below, down to Numba's own.
+            # As a decorator, `disable` would take a second to import and slow every call.
+            return torch.compiler.disable(self._run_directly)(tensors, options, out)
+        if is_observed():
+            return None
+        given = tensors if out is None else (*tensors, out)
+        try:
+            signature = _signature(given, options)
+            call = self._checked.get(signature)
+        except (RuntimeError, TypeError):
+            return None  # a tensor without strides or an unhashable option, which the check names
         if call is None:
-            if torch.jit.is_tracing():
-                raise RuntimeError("Ridgeline's ops don't support torch.jit.trace; use torch.export")
-            options = self._check(*tensors, *options, *(() if out is None else (out,)))
-            if signature is None or tensors[0].is_meta:
-                return _copy_first(self._registered(*tensors, *options), out)
-            call = self._remember(signature, options)
+            if signature is None:
+                return None
+            options = self._check(*tensors, *options, *given[len(tensors) :])
+            if tensors[0].is_meta:
+                return None
+            call = self._remember(signature, given, options)
+        if find_unbacked(given, call.extents) is not None:
+            return None
         if out is not None:
-            if _shares_memory(out, tensors):
+            if last_overlaps(given, call.extents):
                 return _copy_first(self._run_dispatched(*tensors, *call.options), out)
             torch.autograd.graph.increment_version(out)
         return self._run(call, tensors, out)
 
     def _run_dispatched(self, *arguments: Any) -> list[Tensor]:
         """Checks again, since an exported program takes tensors of any dtype or device."""
-        tensors, options = arguments[: self._tensor_count], arguments[self._tensor_count :]
-        signature = _signature(tensors, options)
-        return self._run(
-            self._checked.get(signature) or self._remember(signature, self._check(*arguments)), tensors
-        )
+        if is_dynamo_compiling():
+            return torch.compiler.disable(self._run_dispatched)(*arguments)
+        count = len(self._tensor_names)
+        tensors = arguments[:count]
+        signature = _signature(tensors, arguments[count:])
+        call = self._checked.get(signature) or self._remember(signature, tensors, self._check(*arguments))
+        require_backed(self._tensor_names, tensors, call.extents)
+        return self._run(call, tensors)
 
-    def _remember(self, signature: Any, options: Options) -> _Call:
-        call = _Call(options)
+    def _remember(self, signature: Any, tensors: Tensors, options: Options) -> _Call:
+        call = _Call(options, measure(tensors))
         if signature is not None:
             if len(self._checked) >= MOST_SIGNATURES:
                 self._checked.clear()
@@ -103,25 +130,25 @@ class Op:
         if first.is_cuda and first.get_device() != torch.cuda.current_device():
             with torch.cuda.device(first.device):
                 return self._run(call, tensors, out)
-        arguments = tensors + call.options
-        outputs = self._allocate(*arguments) if out is None else self._allocate(*arguments, out=out)
+        outputs = [] if out is None else [out]
+        if call.outputs is None:
+            allocate = self._allocate if out is None else partial(self._allocate, out=out)
+            allocated = allocate(*tensors, *call.options)[len(outputs) :]
+            call.outputs = [_describe_output(output, first) for output in allocated]
+            outputs += allocated
+        else:
+            for sizes, dtype in call.outputs:
+                outputs.append(first.new_empty(*sizes, dtype=dtype) if dtype else first.new_empty(*sizes))
         if call.repeat is not None:
             call.repeat(*tensors, *outputs)
         elif any(map(Tensor.numel, outputs)):
-            call.repeat = self._fill(self._find_backend(first.device), outputs, *arguments)
+            call.repeat = self._fill(self._find_backend(first.device), outputs, *tensors, *call.options)
         return outputs
 
     def _find_backend(self, device: torch.device) -> ModuleType:
         if device.type not in BACKENDS:
             raise ValueError(f"expected tensors on a CPU or a CUDA device, got {device}")
         return _import_backend(self._package, BACKENDS[device.type])
-
-
-# After a graph break, torch.compile would compile each function below these, down to Numba's own. It still
-# follows them from a caller. `torch.compiler.disable` would prevent that, and takes a second to import.
-for _entry in (Op.__call__, Op._run_dispatched):
-    _skip = eval_frame._FrameAction.SKIP
-    eval_frame.set_code_exec_strategy(_entry.__code__, eval_frame._FrameExecStrategy(_skip, _skip))
 
 
 def on_rows(fill: Callable[..., Repeat | None], x: Tensor, *others: Any) -> Repeat | None:
@@ -133,18 +160,12 @@ def on_rows(fill: Callable[..., Repeat | None], x: Tensor, *others: Any) -> Repe
 
 @cache
 def _import_backend(package: str, name: str) -> ModuleType:
-    return import_module(f".{name}", package)
+    def load() -> ModuleType:
+        backend = import_module(f".{name}", package)
+        resolve_imports("ridgeline.ops", "ridgeline.backends")
+        return backend
 
-
-def _is_observed() -> bool:
-    """Whether a mode needs calls to pass PyTorch's dispatcher, which costs more than a small kernel."""
-    return bool(
-        torch._C._len_torch_dispatch_stack()
-        or torch._C._is_torch_function_mode_enabled()
-        or torch._C._are_functorch_transforms_active()
-        or torch._C._is_tracing()
-        or torch.autograd._profiler_enabled()
-    )
+    return shielded(load)
 
 
 def _signature(tensors: Tensors, options: Options) -> tuple[Any, ...] | None:
@@ -162,42 +183,15 @@ def _signature(tensors: Tensors, options: Options) -> tuple[Any, ...] | None:
     return tuple(signature)
 
 
+def _describe_output(output: Tensor, first: Tensor) -> Output:
+    """What `first.new_empty` parses fastest: bare sizes, and a dtype only where it differs."""
+    return tuple(output.shape) or ((),), None if output.dtype == first.dtype else output.dtype
+
+
 def _copy_first(outputs: list[Tensor], out: Tensor | None) -> list[Tensor]:
-    return outputs if out is None else [out.copy_(outputs[0]), *outputs[1:]]
-
-
-def _shares_memory(out: Tensor, tensors: Tensors) -> bool:
-    """By address, since NumPy and DLPack give each view of one buffer a storage of its own."""
-    written = out.untyped_storage()
-    start, size = written.data_ptr(), written.nbytes()
-    for tensor in tensors:
-        if tensor is not None:
-            read = tensor.untyped_storage()
-            if -read.nbytes() < read.data_ptr() - start < size:
-                return True
-    return False
-
-
-def _note_inputs(ctx: Any, inputs: Sequence[Any], output: object) -> None:
-    ctx.differentiable = [
-        (value.shape, value.dtype) if isinstance(value, Tensor) and value.requires_grad else None
-        for value in inputs
-    ]
-
-
-def _backward(ctx: Any, gradients: list[Tensor]) -> tuple[Tensor | None, ...]:
-    # torch.compile traces this ahead of time, so the refusal is an op that fails only when it runs.
-    return tuple(like and torch.ops.ridgeline.no_backward(gradients, *like) for like in ctx.differentiable)
-
-
-def _refuse_backward(gradients: list[Tensor], shape: list[int], dtype: torch.dtype) -> Tensor:
-    raise RuntimeError("Ridgeline's ops are for inference only and have no backward")
-
-
-_LIBRARY.define("no_backward(Tensor[] gradients, SymInt[] shape, ScalarType dtype) -> Tensor")
-_LIBRARY.impl("no_backward", _refuse_backward, "CompositeExplicitAutograd")
-torch.library.register_fake(
-    "ridgeline::no_backward",
-    lambda gradients, shape, dtype: gradients[0].new_empty(shape, dtype=dtype),
-    lib=_LIBRARY,
-)
+    if out is None:
+        return outputs
+    # `copy_` doesn't check that its target has memory.
+    if not is_compiling() and type(out) in _PLAIN_TENSORS and not out.is_meta and not is_transformed(out):
+        require_backed(["out"], [out], measure([out]))
+    return [out.copy_(outputs[0]), *outputs[1:]]

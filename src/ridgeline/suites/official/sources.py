@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[2]
+EAGER = ROOT / "_eager.py"
 
 
 def as_package(module: Path, name: str) -> dict[str, str]:
@@ -15,6 +16,10 @@ def as_package(module: Path, name: str) -> dict[str, str]:
     # The real `__init__` of a package that only holds an imported module would bring in everything else.
     for folder in {folder for path in modules for folder in path.relative_to(ROOT).parents}:
         files.setdefault(folder / "__init__.py", '"""Part of Ridgeline."""\n')
+    # Triton can't read lazy imports, which the process that runs the copy may have turned on.
+    eager = EAGER.read_text(encoding="utf-8")
+    entry = ".".join(module.relative_to(ROOT).with_suffix("").parts)
+    files[Path("__init__.py")] = f'{eager}\n\n__import__(__name__ + ".{entry}")\nresolve_imports(__name__)\n'
     return {f"{name}/{path.as_posix()}": files[path] for path in sorted(files)}
 
 

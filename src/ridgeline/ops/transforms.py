@@ -1,0 +1,88 @@
+"""The ops under PyTorch's transforms: they map over a batch, and refuse to give a derivative."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor
+from torch.autograd.forward_ad import unpack_dual
+
+Allocate = Callable[..., list[Tensor]]
+
+_LIBRARY = torch.library.Library("ridgeline", "FRAGMENT")
+
+
+def register_transforms(op: Any, allocate: Allocate) -> None:
+    # `register_autograd` would drop tangents without a word.
+    _LIBRARY.impl(op, partial(_run_without_derivatives, op), "Autograd", with_keyset=True)
+    torch.library.register_vmap(op, partial(_run_each, op, allocate), lib=_LIBRARY)
+
+
+def is_transformed(tensor: Tensor) -> bool:
+    """Whether this is one of `torch.func`'s wrappers, which have no memory of their own."""
+    return torch.func.debug_unwrap(tensor, recurse=False) is not tensor
+
+
+def _run_each(
+    op: Any, allocate: Allocate, batch: Any, axes: Sequence[int | None], *arguments: Any
+) -> tuple[list[Tensor], list[int]]:
+    """One call for each item, so an item's bits are those that it would have alone."""
+
+    def replace(pick: Callable[[Tensor], Tensor]) -> list[Any]:
+        pairs = zip(arguments, axes, strict=True)
+        return [value if axis is None else pick(value.movedim(axis, 0)) for value, axis in pairs]
+
+    if batch.batch_size == 0:
+        item_outputs = allocate(*replace(lambda items: items.new_empty(items.shape[1:])))
+        outputs = [output.new_empty(0, *output.shape) for output in item_outputs]
+    else:
+        results = [op(*replace(partial(torch.select, dim=0, index=at))) for at in range(batch.batch_size)]
+        outputs = [torch.stack(parts) for parts in zip(*results, strict=True)]
+    return outputs, [0] * len(outputs)
+
+
+def _run_without_derivatives(op: Any, keys: Any, *arguments: Any) -> list[Tensor]:
+    if torch.compiler.is_dynamo_compiling():  # as the frame after a graph break, not as part of a graph
+        return torch.compiler.disable(_run_without_derivatives)(op, keys, *arguments)
+    tensors = [value for value in arguments if isinstance(value, Tensor)]
+    if any(unpack_dual(tensor).tangent is not None for tensor in tensors):
+        _refuse("forward-mode derivative")
+    tracked = [tensor for tensor in tensors if tensor.requires_grad] if torch.is_grad_enabled() else ()
+    if not tracked:
+        return op.redispatch(keys.remove(keys.highestPriorityTypeId()), *arguments)
+    if any(map(is_transformed, tracked)):
+        _refuse("backward")  # `torch.func` tracks only what it is about to differentiate
+    return list(_NoBackward.apply(op, *arguments))
+
+
+class _NoBackward(torch.autograd.Function):
+    """Lets parameters that require a gradient through, until someone asks for it."""
+
+    @staticmethod
+    def forward(ctx: Any, op: Any, *arguments: Any) -> tuple[Tensor, ...]:
+        ctx.differentiable = [
+            (value.shape, value.dtype) if isinstance(value, Tensor) and value.requires_grad else None
+            for value in (op, *arguments)
+        ]
+        return tuple(op(*arguments))
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
+        # torch.compile traces this ahead of time, so the refusal is an op that fails only when it runs.
+        refuse = partial(torch.ops.ridgeline.no_backward, list(gradients))
+        return tuple(like and refuse(*like) for like in ctx.differentiable)
+
+
+def _refuse(derivative: str) -> NoReturn:
+    raise RuntimeError(f"Ridgeline's ops are for inference only and have no {derivative}")
+
+
+_LIBRARY.define("no_backward(Tensor[] gradients, SymInt[] shape, ScalarType dtype) -> Tensor")
+_LIBRARY.impl("no_backward", lambda *_: _refuse("backward"), "CompositeExplicitAutograd")
+torch.library.register_fake(
+    "ridgeline::no_backward",
+    lambda gradients, shape, dtype: gradients[0].new_empty(shape, dtype=dtype),
+    lib=_LIBRARY,
+)
+torch.library.register_vmap("ridgeline::no_backward", lambda *_: _refuse("backward"), lib=_LIBRARY)
