@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from index.made_up import Submission, trace
-from ridgeline.index import documents, search, terminal
+from ridgeline.index import files, search, terminal
 
 
 @pytest.fixture
@@ -84,7 +84,7 @@ def test_a_trace_that_took_no_time_is_not_ranked(index):
 
 
 def test_an_export_too_large_to_import_fails(index, runs, monkeypatch):
-    monkeypatch.setattr(documents, "MAX_FILE_BYTES", 5000)
+    monkeypatch.setattr(files, "MAX_FILE_BYTES", 5000)
     assert "for a backup, copy" in index("export", "-o", index.db.with_name("big.zst"), code=2).stderr
 
 

@@ -1,16 +1,26 @@
 """Reading files: every container, as people save them, damaged, and too large."""
 
+import bz2
+import gzip
 import io
 import json
+import lzma
+import os
 import random
+import struct
+import subprocess
+import tarfile
+import tracemalloc
+from pathlib import Path
 
 import pytest
-import zstandard
+from compression import zstd
 from ruamel.yaml import YAML
 
 from index import made_up
 from index.made_up import Submission, digest, lines, manifest, page, sha, trace
-from ridgeline.index import documents
+from ridgeline.harness import results
+from ridgeline.index import documents, files, readers
 
 
 @pytest.fixture
@@ -57,8 +67,22 @@ SPELLINGS = {
     "yaml in flow style": lambda value: json.dumps(value).replace('"projects"', "projects"),
     "json lines": lambda value: lines(bare(value)),
     "json array": lambda value: json.dumps(bare(value)),
-    "zstandard frames": lambda value: b"".join(
-        zstandard.compress(lines([each]).encode()) for each in bare(value)
+    "zstandard frames": lambda value: b"".join(zstd.compress(lines([each]).encode()) for each in bare(value)),
+    "zstandard, as pzstd writes it": lambda value: b"".join(
+        struct.pack("<III", 0x184D2A50, 4, len(frame)) + frame
+        for frame in (zstd.compress(lines([each]).encode()) for each in bare(value))
+    ),
+    "gzip members": lambda value: b"".join(gzip.compress(lines([each]).encode()) for each in bare(value)),
+    "xz": lambda value: lzma.compress(json.dumps(value).encode()),
+    "bzip2": lambda value: bz2.compress(json.dumps(value).encode()),
+    "json lines joined, each with a bom": lambda value: "".join(
+        f"\ufeff{part}" for part in ["", *(lines([each]) for each in bare(value))]
+    ),
+    "json joined without line ends": lambda value: "".join(
+        f"\ufeff{json.dumps(each)}" for each in bare(value)
+    ),
+    "yaml joined, each with a bom": lambda value: "".join(
+        f"\ufeff---\n{as_yaml(each)}" for each in bare(value)
     ),
     "duration": lambda value: json.dumps(value).replace("8000", '"0.008 ms"'),
     "whole float": lambda value: json.dumps(value).replace("8000", "8.0e3"),
@@ -141,8 +165,8 @@ def test_an_operations_slug_cannot_be_reused(index, submission):
 def test_serving_records_are_skipped_and_counted(index, submission):
     serving = manifest("ServingRun", "chat", {})
     export = lines([{"table": "serving_runs", "row": {}}] * 2)
-    files = index.file(submission | {"servingRuns": [{"run": serving}]}), index.file(export, "export")
-    output = index("import", *files, index.file(serving, "bare")).stdout
+    paths = index.file(submission | {"servingRuns": [{"run": serving}]}), index.file(export, "export")
+    output = index("import", *paths, index.file(serving, "bare")).stdout
     assert output.startswith("Added 1 run, 1 project")
     assert "Skipped 4 serving runs." in output
 
@@ -198,7 +222,7 @@ def test_a_cut_export_is_refused(index, other, submission):
     index.add(submission)
     text = lines(export := index.export())
     assert "cut short" in other.refuses(lines(export[:-2]))
-    assert "cut short" in other.refuses(zstandard.compress(text.encode())[:-5])
+    assert "cut short" in other.refuses(zstd.compress(text.encode())[:-5])
 
 
 LAUGHS = "a0: &a0 [x]\n" + "".join(f"a{n + 1}: &a{n + 1} [{f'*a{n}, ' * 9}x]\n" for n in range(12))
@@ -209,6 +233,13 @@ LAUGHS = "a0: &a0 [x]\n" + "".join(f"a{n + 1}: &a{n + 1} [{f'*a{n}, ' * 9}x]\n" 
     [
         ("", "empty"),
         ("# nothing\n", "only comments"),
+        (b"SQLite format 3\0\x10", "ridgeline index restore"),
+        (b"PK\x03\x04\x14", "unpack it"),
+        (gzip.compress(tarfile.TarInfo("run.json").tobuf(), mtime=0), "unpack it"),
+        (gzip.compress(b"{}", mtime=0)[:-3], "gzip data is cut short"),
+        (gzip.compress(b"{}", mtime=0)[:-8] + bytes(8), "damaged gzip data"),
+        (zstd.compress(b"{}") + b"not a frame", "damaged Zstandard data"),
+        ("<!doctype html><p>Sign in", "not a run's page"),
         ("hello", "not a manifest, submission"),
         ('{"runs": [\n1,,]}', "line 2, column 3: not valid JSON"),
         (b"title: caf\xe9 noir", "not UTF-8 text at byte 10"),
@@ -231,12 +262,36 @@ def test_what_cannot_be_read_says_why(index, content, cause):
 
 
 def test_size_limits_apply_after_decompression(index, monkeypatch):
-    monkeypatch.setattr(documents, "MAX_FILE_BYTES", 2**20)
+    monkeypatch.setattr(files, "MAX_FILE_BYTES", 2**20)
     monkeypatch.setattr(documents, "MAX_DOCUMENT_CHARS", 1000)
-    assert "once decompressed" in index.refuses(zstandard.compress(b" " * 2**21))
+    assert "once decompressed" in index.refuses(zstd.compress(b" " * 2**21))
     assert "larger than" in index.refuses(b" " * 2**21)
     assert "line 2: a JSON document may be at most" in index.refuses(lines([trace(), [0] * 1000]))
     assert index.add(lines(trace(solution=f"s{number}") for number in range(9)))["added"]["runs"] == 9
+
+
+def test_exports_may_be_joined_with_other_files(index, other, submission):
+    index.add(submission)
+    export = lines(index.export())
+    assert other.add(lines([trace(1)]) + export + export + lines([trace(2)]))["added"]["runs"] == 3
+
+
+@pytest.mark.parametrize("reader", ["import", "bench --load"])
+@pytest.mark.parametrize("form", ["plain", "compressed", "piped"])
+def test_a_huge_file_is_refused_in_little_memory(index, monkeypatch, request, form, reader):
+    monkeypatch.setattr(files, "MAX_FILE_BYTES", limit := 32 * 2**20)
+    monkeypatch.setattr(results, "MAX_FILE_BYTES", limit)
+    path = index.file(zstd.compress(b" " * (limit + 1)))
+    if form != "compressed":
+        os.truncate(path := index.file(""), limit + 1)
+    if form == "piped":
+        request.addfinalizer((cat := subprocess.Popen(["cat", path], stdout=subprocess.PIPE)).communicate)
+        path = Path(f"/dev/fd/{cat.stdout.fileno()}")
+    tracemalloc.start()
+    request.addfinalizer(tracemalloc.stop)
+    with pytest.raises(ValueError, match="larger than 32 MiB"):
+        readers.read([path]) if reader == "import" else results.Run.load(path)
+    assert tracemalloc.get_traced_memory()[1] < limit / 4
 
 
 def damaged(data, rng):
@@ -267,7 +322,7 @@ def test_damage_is_refused_in_one_line_or_changes_nothing_unseen(index, other, s
     rows = {"submission": [submission], "export": other.export(), "trace": [trace()]}
     texts = {"yaml": as_yaml(submission), "page": page(submission["runs"][0])}
     data = (texts.get(form) or lines(rows.get(form, rows["export"]))).encode()
-    data = zstandard.compress(data) if form == "compressed" else data
+    data = zstd.compress(data) if form == "compressed" else data
     rng = random.Random(form)
     for attempt in range(50):
         content = lines(retyped_row(rows[form], rng)) if form in rows and attempt % 2 else damaged(data, rng)

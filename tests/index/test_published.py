@@ -5,7 +5,7 @@ import json
 import re
 
 import pytest
-import zstandard
+from compression import zstd
 
 from index.made_up import RECORDS, manifests_in, needs_records, schemas, sha
 from ridgeline.index import digests, documents, manifests
@@ -43,7 +43,7 @@ def test_the_comparison_key_of_the_formats_vector():
 
 def test_the_export_reproduces_its_digests_keys_and_records(index):
     path = RECORDS / "flashinfer-bench-export.jsonl.zst"
-    with zstandard.open(path) as file:
+    with zstd.open(path) as file:
         theirs = [json.loads(line) for line in file.read().splitlines()]
     assert index.json("import", path)["added"]["runs"] == 1937
     ours = index.export()

@@ -185,6 +185,6 @@ def test_a_kill_in_mid_import_leaves_no_trace(index, sign, code):
 def test_queries_load_no_heavy_library(index):
     index.add(trace())
     code = """import sys; from ridgeline.cli import app; app(sys.argv[1:], standalone_mode=False)
-sys.exit(sorted({"torch", "numpy", "fastapi", "zstandard"} & sys.modules.keys()) or 0)"""
+sys.exit(sorted({"torch", "numpy", "fastapi", "psutil"} & sys.modules.keys()) or 0)"""
     result = python(code, "index", "runs", "--db", index.db)
     assert (result.returncode, result.stderr) == (0, "")

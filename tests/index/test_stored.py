@@ -12,7 +12,7 @@ from contextlib import closing
 from pathlib import Path
 
 import pytest
-import zstandard
+from compression import zstd
 
 from index.conftest import Index
 from index.made_up import Submission, digest, page, trace
@@ -75,7 +75,7 @@ def check(index, measured):
 
 
 def unpack(file, index):
-    index.db.write_bytes(zstandard.decompress(file.read_bytes()))
+    index.db.write_bytes(zstd.decompress(file.read_bytes()))
 
 
 @pytest.mark.parametrize("file", sorted(STORED.glob("index-*")), ids=lambda file: file.name)
@@ -92,7 +92,7 @@ def test_a_stored_export_imports(index, file):
 
 def test_the_export_changes_only_with_its_version(index):
     index("import", EXPORT)
-    with zstandard.open(EXPORT) as file:
+    with zstd.open(EXPORT) as file:
         assert index.export() == [json.loads(line) for line in file.read().splitlines()]
 
 
@@ -133,6 +133,6 @@ if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as folder:
         fill(fresh := Index(Path(folder, "index.db")))
         if not INDEX.exists():
-            INDEX.write_bytes(zstandard.compress(fresh.db.read_bytes(), 19))
+            INDEX.write_bytes(zstd.compress(fresh.db.read_bytes(), 19))
         if not EXPORT.exists():
             fresh("export", "-o", EXPORT)

@@ -8,6 +8,7 @@ from statistics import fmean, geometric_mean, median
 from typing import Literal
 
 FORMAT = "ridgeline-bench/1"
+MAX_FILE_BYTES = 256 * 2**20  # many times a run of every case
 
 Status = Literal["ok", "wrong", "error", "unsupported"]
 
@@ -175,10 +176,11 @@ class Run:
 
     @classmethod
     def load(cls, path: Path) -> "Run":
+        from ..index.files import read_text
         from ..index.validation import Shape
 
         try:
-            data = json.loads(path.read_bytes())
+            data = json.loads(read_text(path, MAX_FILE_BYTES))
             if not isinstance(data, dict) or data.get("format") != FORMAT:
                 raise ValueError("it doesn't name that format")
             run = Shape(cls)(data)

@@ -1,10 +1,9 @@
 """What people add to a run: retractions, supersessions, attestations and issue reports."""
 
 import uuid
-from typing import Annotated, Literal, NotRequired
+from typing import Annotated, Literal, NotRequired, TypedDict
 
 from pydantic import ConfigDict, Field, StringConstraints, with_config
-from typing_extensions import TypedDict
 
 from .bundle import Correction, Note
 from .digests import Json, row_id, timestamp

@@ -1,4 +1,4 @@
-"""Turns a file into text, and text into JSON values, within limits."""
+"""Turns text into JSON values, within limits."""
 
 import json
 import re
@@ -6,22 +6,17 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from itertools import chain
-from pathlib import Path
-from typing import Any, BinaryIO
-
-import zstandard
+from typing import Any
 
 from .validation import plain_number
 
-MAX_FILE_BYTES = 2**30  # on disk, and again after decompression
 MAX_DOCUMENT_CHARS = 64 * 2**20
 MAX_YAML_CHARS = 4 * 2**20
 MAX_YAML_VALUES = 1_000_000  # with aliases expanded
 MAX_DEPTH = 32
 
-_ZSTANDARD = b"\x28\xb5\x2f\xfd"
 _TOO_DEEP = f"nested more than {MAX_DEPTH} levels deep"
-_VISIBLE = re.compile(r"\S")
+_VISIBLE = re.compile(r"[^\s\ufeff]")  # each of the files that `cat` joined may have a byte-order mark
 
 
 @contextmanager
@@ -31,39 +26,6 @@ def located(place: str) -> Iterator[None]:
         yield
     except ValueError as error:
         raise ValueError(f"{place}: {error}" if place else str(error)) from None
-
-
-def read_text(path: Path) -> str:
-    data = bytearray()
-    with open(0, "rb", closefd=False) if str(path) == "-" else path.open("rb") as file:
-        compressed = file.peek(4).startswith(_ZSTANDARD)
-        for chunk in _decompressed(file) if compressed else iter(lambda: file.read(2**24), b""):
-            if len(data) + len(chunk) > MAX_FILE_BYTES:
-                raise ValueError("larger than 1 GiB" + " once decompressed" * compressed)
-            data += chunk
-    try:
-        return data.decode(json.detect_encoding(bytes(data[:4])))
-    except UnicodeDecodeError as error:
-        raise ValueError(f"not {error.encoding.upper()} text at byte {error.start}") from None
-
-
-def _decompressed(file: BinaryIO) -> Iterator[bytes]:
-    # Zstandard's own readers take a truncated file for a whole one. Small reads bound each step's output.
-    decompressor, frame, size = zstandard.ZstdDecompressor(), None, 0
-    try:
-        while (chunk := file.read(1024)) and size <= MAX_FILE_BYTES:
-            size += len(chunk)
-            while chunk:
-                if frame is None or frame.eof:
-                    frame = decompressor.decompressobj()
-                yield frame.decompress(chunk)
-                chunk = frame.unused_data
-    except zstandard.ZstdError as error:
-        raise ValueError(f"damaged Zstandard data ({error})") from None
-    if size > MAX_FILE_BYTES:
-        raise ValueError("larger than 1 GiB")
-    if frame is None or not frame.eof:
-        raise ValueError("the Zstandard data is cut short")
 
 
 def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
@@ -136,7 +98,7 @@ def yaml_values(text: str) -> list[Any]:
     yaml = YAML(typ="safe", pure=True)
     yaml.Constructor, yaml.max_depth = Constructor, MAX_DEPTH + 1
     try:
-        values = [value for value in yaml.load_all(text) if value is not None]
+        values = [value for value in yaml.load_all(text.replace("\n\ufeff", "\n")) if value is not None]
     except MaxDepthExceededError:
         raise ValueError(_TOO_DEEP) from None
     # The parser lets Python's own errors through on mistagged values and unknown versions.

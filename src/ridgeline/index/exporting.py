@@ -10,9 +10,9 @@ from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
-import zstandard
+from compression import zstd
 
-from . import documents
+from . import files
 from .digests import Json, dumps, row_id
 from .exports import EXPORT_VERSION, NOTE_TABLES
 from .lookup import check_content, check_result, intact, load
@@ -60,13 +60,13 @@ def write(db: Db, file: BinaryIO, *, compress: bool) -> Written:
     count = size = 0
     with intact(), ExitStack() as stack:
         if compress:
-            compressor = zstandard.ZstdCompressor(write_checksum=True)
-            file = stack.enter_context(compressor.stream_writer(file, closefd=False))
+            options = {zstd.CompressionParameter.checksum_flag: 1}
+            file = stack.enter_context(zstd.open(file, "wb", options=options))
         for table, row in _rows(db):
             file.write(line := f"{dumps({'table': table, 'row': row})}\n".encode())
             size += len(line)
             count += table == "benchmark_runs"
-    return Written(count, size <= documents.MAX_FILE_BYTES)
+    return Written(count, size <= files.MAX_FILE_BYTES)
 
 
 def _rows(db: Db) -> Rows:

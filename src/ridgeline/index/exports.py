@@ -129,7 +129,8 @@ class _Links:
 
     def operation_aliases(self, row: Json) -> None:
         extra = self.bundle.manifests[self.find("operations", row["operationId"])].extra
-        extra.setdefault("aliases", []).append(row["alias"])
+        if row["alias"] not in extra.setdefault("aliases", []):
+            extra["aliases"].append(row["alias"])
 
     def workloads(self, row: Json) -> None:
         operation = self.bundle.spec(row["workloadDigest"])["operationSpecDigest"]

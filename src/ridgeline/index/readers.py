@@ -2,15 +2,17 @@
 
 import json
 import re
-from collections.abc import Iterable
-from itertools import chain
+from collections.abc import Iterable, Iterator
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
 from .bundle import Bundle
-from .documents import json_values, located, read_text, yaml_values
+from .documents import MAX_DOCUMENT_CHARS, json_values, located, yaml_values
 from .exports import read_export
+from .files import read_text
 from .manifests import NAME
+from .markup import is_html, visible_text
 from .pages import is_page, read_page
 from .traces import add_trace
 from .validation import Shape, array, mapping, text
@@ -32,14 +34,14 @@ def read(paths: Iterable[Path]) -> Bundle:
     for path in paths:
         bundle.place = str(path)
         with located(bundle.place):
-            _read(bundle, read_text(path))
+            read_content(bundle, read_text(path))
     return bundle
 
 
-def _read(bundle: Bundle, content: str) -> None:
-    if not content or content.isspace():
+def read_content(bundle: Bundle, content: str) -> None:
+    if re.fullmatch(r"[\s\ufeff]*", content):
         raise ValueError("the file is empty")
-    if re.match(r"\s*[{\[]", content):
+    if re.match(r"[\s\ufeff]*[{\[]", content):
         try:
             return _read_json(bundle, content)
         except json.JSONDecodeError as error:
@@ -47,6 +49,9 @@ def _read(bundle: Bundle, content: str) -> None:
                 raise ValueError(
                     f"line {error.lineno}, column {error.colno}: not valid JSON: {error.msg}"
                 ) from None
+    if is_html(content):
+        if len(content) > MAX_DOCUMENT_CHARS or not is_page(content := visible_text(content)):
+            raise ValueError("HTML, but not a run's page")
     if is_page(content):
         return read_page(bundle, content)
     values = yaml_values(content)
@@ -59,15 +64,19 @@ def _read(bundle: Bundle, content: str) -> None:
 
 
 def _read_json(bundle: Bundle, content: str) -> None:
+    """Exports may be joined with other files, so each value goes its own way."""
     values = json_values(content)
-    first = next(values)
-    if isinstance(first[1], dict) and "table" in first[1]:
-        return read_export(bundle, chain([first], values))
-    second = next(values, None)
-    for line, value in chain([first], [second] if second else [], values):
-        with located(f"line {line}" if second else ""):
-            _add(bundle, value)
-    return None
+    start = list(islice(values, 2))
+
+    def export_rows() -> Iterator[tuple[int, Any]]:
+        for line, value in chain(start, values):
+            if isinstance(value, dict) and "table" in value:
+                yield line, value
+            else:
+                with located(f"line {line}" if len(start) > 1 else ""):
+                    _add(bundle, value)
+
+    read_export(bundle, export_rows())
 
 
 def _add(bundle: Bundle, value: Any) -> None:

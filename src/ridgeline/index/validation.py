@@ -1,10 +1,9 @@
 """Strict shapes for plain dicts, written the way the format describes them, with one-line errors."""
 
 from collections.abc import Callable
-from typing import Annotated, Any, NotRequired
+from typing import Annotated, Any, NotRequired, TypedDict
 
 from pydantic import AfterValidator, ConfigDict, Field, TypeAdapter, ValidationError, with_config
-from typing_extensions import TypedDict
 
 MAX_INTEGER = 2**53 - 1  # what JSON's numbers hold exactly
 

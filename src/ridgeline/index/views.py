@@ -4,8 +4,7 @@ import json
 import sqlite3
 from collections.abc import Iterable, Iterator
 from datetime import UTC, datetime, timedelta
-
-from typing_extensions import TypedDict
+from typing import TypedDict
 
 from .digests import Json, dumps, timestamp
 from .lookup import intact
