@@ -148,10 +148,11 @@ def trace(latency_ms=0.0123455, status="PASSED", hardware="NVIDIA_H100", solutio
     }
 
 
-def page(triple, printed=None, key="sha256:"):
+def page(triple, printed=None, key="sha256:", banner=""):
     """A run as a page saved as text."""
     return (
-        "Run 0 · KernelIndex\n\nRank 4 in its comparison group\n\nIdentity\n\nimplementationPaged\n\n"
+        f"Run 0 · KernelIndex\n\n{banner}\n\nRank 4 in its comparison group\n\n"
+        "Identity\n\nimplementationPaged\n\nsourceThe Board\n\n"
         f"comparison key{key[:23]}…\n\n{(printed or digest(triple))[:30]}…\n\nCanonical manifest\n\n"
         f"Show manifest\n\n{json.dumps(triple, indent=2)}\n\n"
         "Published 2026-08-24 · ToyAll results for Norm →JSON"

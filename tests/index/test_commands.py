@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from index.made_up import Submission, trace
-from ridgeline.index import files, search, terminal
+from ridgeline.index import search, terminal
 
 
 @pytest.fixture
@@ -83,11 +83,6 @@ def test_a_trace_that_took_no_time_is_not_ranked(index):
     assert [(run["rank"], run["latencyNs"]) for run in index.json("runs")] == [(1, 500_000), (None, None)]
 
 
-def test_an_export_too_large_to_import_fails(index, runs, monkeypatch):
-    monkeypatch.setattr(files, "MAX_FILE_BYTES", 5000)
-    assert "for a backup, copy" in index("export", "-o", index.db.with_name("big.zst"), code=2).stderr
-
-
 def test_newest_first(index, runs):
     assert next(iter(index.runs("--sort", "newest"))) == runs["grace"]
 
@@ -117,6 +112,10 @@ def test_an_empty_index_says_how_to_fill_it_and_is_not_created(index):
         (["compare", "0", "0", "--fail-if-slower", "nan"], "percentage"),
         (["import", "absent.json"], "absent.json: No such file"),
         (["export", "-o", "backup"], "there is no index"),
+        (["backup", "-o", "backup"], "there is no index"),
+        (["restore", "absent.db"], "there is no index at absent.db"),
+        (["check"], "there is no index"),
+        (["rebuild"], "there is no index"),
     ],
 )
 def test_a_mistake_gets_one_line(index, args, message):
@@ -137,31 +136,12 @@ def test_an_export_goes_through_a_pipe_and_appends_to_a_file(index, other, runs)
     assert log.read_text() == "earlier\n" + other("export", "-o", "-").stdout
 
 
-def test_a_failed_export_names_its_file_and_keeps_the_last_one(index, runs, monkeypatch):
-    def full(descriptor):
-        raise OSError(28, "No space left")
-
-    monkeypatch.setattr("os.fsync", full)
-    assert f"{(backup := index.file('last'))}: No space left" in index.error("export", "-o", backup)
-    assert (backup.read_text(), list(backup.parent.glob(".export*"))) == ("last", [])
-
-
-def test_a_private_backup_stays_private(index, runs):
-    (backup := index.file("")).chmod(0o600)
-    index("export", "-o", backup)
-    assert (backup.stat().st_mode & 0o777, bool(backup.read_text())) == (0o600, True)
-
-
 def test_a_table_that_fits_looks_like_one_that_rich_lays_out(capsys):
     header, rows = (">rank", "run", "name", ">result"), [["1", "ab", "融合 é", "5 µs"], ["10", "c", "", "–"]]
     terminal._print_table(terminal._console(), header, rows)
     plain = capsys.readouterr().out
     terminal._print_wrapped(terminal._console(), header, rows)
     assert plain == capsys.readouterr().out != ""
-
-
-def test_an_export_never_replaces_the_index(index, runs):
-    assert "the index itself" in index.error("export", "-o", index.db)
 
 
 def test_an_ambiguous_prefix_is_refused(index):

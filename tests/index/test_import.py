@@ -11,10 +11,10 @@ import struct
 import subprocess
 import tarfile
 import tracemalloc
+from compression import zstd
 from pathlib import Path
 
 import pytest
-from compression import zstd
 from ruamel.yaml import YAML
 
 from index import made_up

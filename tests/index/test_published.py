@@ -3,9 +3,9 @@
 import copy
 import json
 import re
+from compression import zstd
 
 import pytest
-from compression import zstd
 
 from index.made_up import RECORDS, manifests_in, needs_records, schemas, sha
 from ridgeline.index import digests, documents, manifests

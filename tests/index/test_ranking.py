@@ -4,7 +4,7 @@ import random
 
 import pytest
 
-from index.made_up import Submission, lines, page, protocol, sha
+from index.made_up import Submission, lines, page, protocol, sha, trace
 from ridgeline.index import corrections, groups, ingest, lookup, readers, store
 from ridgeline.index.ranking import Entry, tie_sets
 
@@ -144,7 +144,7 @@ def test_retracting_and_superseding_keep_the_run_readable(index):
     submission = Submission()
     first, second, third = (submission.add(ns) for ns in (10, 20, 30))
     index.add(submission)
-    index("retract", first[7:15], "--reason", "skipped the last row", "--actor", "CI")
+    index("retract", first[7:19], "--reason", "skipped the last row", "--actor", "CI")
     index("supersede", second, third, "--reason", "clocks were boosted")
     assert [(run["rank"], run["exclusions"]) for run in map(index.runs().get, (first, second, third))] == [
         (None, ["RETRACTED"]),
@@ -160,6 +160,45 @@ def test_retracting_and_superseding_keep_the_run_readable(index):
     assert "already supersedes" in index.error("supersede", first, third, "--reason", "x")
     assert "itself superseded" in index.error("supersede", third, second, "--reason", "x")
     assert "itself" in index.error("supersede", third, third, "--reason", "x")
+
+
+@pytest.mark.parametrize(
+    ("correction", "cause"),
+    [
+        ({"ns": 5, "tokens": 1}, "another workload (rmsnorm, tokens=1 against rmsnorm, tokens=2048)"),
+        ({"ns": 5, "gpu": "NVIDIA H100"}, "ran on NVIDIA H100, not NVIDIA B200"),
+        ({"ns": None, "status": "timeout"}, "no ranked result (timeout)"),
+        ({"ns": 5, "status": "incorrect_numerical"}, "no ranked result (incorrect numerical)"),
+    ],
+)
+def test_only_a_result_for_the_same_question_supersedes_a_run(index, correction, cause):
+    submission = Submission()
+    old, unfit, fit = (
+        submission.add(10),
+        submission.add(**correction),
+        submission.add(12, "fixed", timer="clock"),
+    )
+    index.add([submission, trace()])
+    [another_operation] = index.runs("mine")
+    assert cause in index.error("supersede", old, unfit, "--reason", "x")
+    assert "another workload" in index.error("supersede", old, another_operation, "--reason", "x")
+    index("supersede", old, fit, "--reason", "x")
+
+
+def test_a_permanent_change_needs_the_digest_as_lists_print_it(index):
+    submission = Submission()
+    old, new = submission.add(10), submission.add(20)
+    index.add(submission)
+    for args in (
+        ["retract", old[7]],
+        ["retract", old[:18]],
+        ["supersede", old[7:18], new],
+        ["supersede", old, new[7:18]],
+    ):
+        assert "needs 12 digits" in index.error(*args, "--reason", "x")
+    with pytest.raises(ValueError, match="needs 12 digits"), store.writing(index.db) as db:
+        corrections.write_note(db, old[7:18], "issue", {"kind": "other", "text": "?"})
+    index("retract", index.runs()[old]["id"], "--reason", "x")
 
 
 @pytest.mark.parametrize("name", ["backup.jsonl.zst", "backup.json"])

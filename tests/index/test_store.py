@@ -1,8 +1,6 @@
 """The file: its version, permissions, damage, concurrent writers and kills."""
 
-import json
 import os
-import random
 import shutil
 import signal
 import sqlite3
@@ -15,7 +13,6 @@ import pytest
 
 import ridgeline
 from index.made_up import Submission, trace
-from index.test_recording import evaluate
 from ridgeline.index import store
 
 
@@ -35,13 +32,13 @@ def python(code, *args):
 def test_a_file_that_is_not_ours_to_use_is_left_alone(index, kind):
     if kind == "newer":
         index.add(trace())
-        sql(index, "PRAGMA user_version = 2")
+        sql(index, "PRAGMA user_version = 99")
     elif kind == "foreign":
         sql(index, "CREATE TABLE mine (x)")
     else:
         index.db.write_text("notes\n" * 100)
     before = index.db.read_bytes()
-    message = {"newer": "schema version 2, newer", "foreign": "another program's", "text": "not a database"}[
+    message = {"newer": "schema version 99, newer", "foreign": "another program's", "text": "not a database"}[
         kind
     ]
     for args in (["runs"], ["import", index.file(trace())], ["serve", "--port", "0"]):
@@ -87,46 +84,8 @@ def test_a_read_only_index_never_hides_its_owners_writes(index, monkeypatch):
     with pytest.raises(store.Unavailable, match="changed while"), store.reading(index.db):
         sql(index, "UPDATE runs SET source = 'first'")
     with closing(sqlite3.connect(index.db, isolation_level=None)) as owner:
-        owner.execute("UPDATE runs SET source = 'still in the log'")
-        assert index.json("runs")[0]["source"] == "still in the log"
-
-
-@pytest.mark.parametrize(
-    "damage",
-    [
-        "UPDATE manifests SET body = replace(body, 'passed', 'pasted')",
-        "UPDATE manifests SET body = substr(body, 2)",
-        "UPDATE artifacts SET body = replace(body, 'passed', 'pasted')",
-        "UPDATE runs SET value = value + 1",
-        "DELETE FROM manifests WHERE kind = 'BenchmarkProtocol'",
-    ],
-)
-def test_a_damaged_result_is_neither_shown_nor_put_over_a_backup(index, damage):
-    pair, backup = evaluate(index), index.file("sound")
-    sql(index, damage)
-    for args in (["show", pair[0]], ["compare", *pair], ["export", "-o", backup]):
-        assert f"{index.db} is damaged" in index.error(*args)
-    assert backup.read_text() == "sound"
-
-
-def test_an_import_that_meets_damage_names_it(index):
-    index.add(trace())
-    sql(index, "UPDATE manifests SET body = replace(body, 'tensors', 'tensort')")
-    assert "is damaged" in index.refuses(trace(2))
-
-
-def test_random_damage_to_the_file_is_named_or_changes_no_verdict(index):
-    pair, rng = evaluate(index), random.Random(0)
-    data, ratios = index.db.read_bytes(), index.json("compare", *pair)["ratios"]
-    used = [at for at, byte in enumerate(data) if byte]
-    for _ in range(40):
-        at = rng.choice(used)
-        flipped = data[:at] + bytes([data[at] ^ 1 << rng.randrange(8)]) + data[at + 1 :]
-        index.db.write_bytes(rng.choice([flipped, flipped, flipped, data[:at]]))
-        for args in (["runs"], ["show", pair[0]], ["export", "-o", "-"], ["compare", *pair, "--json"]):
-            result = index(*args, code=None)
-            assert not result.exit_code or (result.exit_code, result.stderr.count("\n")) == (2, 1)
-        assert result.exit_code or json.loads(result.stdout)["ratios"] == ratios
+        owner.execute("DELETE FROM runs")  # still in the log
+        assert index.runs() == {}
 
 
 def test_the_default_location(monkeypatch, tmp_path):

@@ -8,20 +8,24 @@ import json
 import re
 import sqlite3
 import tempfile
+from compression import zstd
 from contextlib import closing
 from pathlib import Path
 
 import pytest
-from compression import zstd
 
 from index.conftest import Index
 from index.made_up import Submission, digest, page, trace
 from index.test_recording import evaluate, record_suites
-from ridgeline.index import corrections, listing, ranking, store
+from index.test_store import sql
+from ridgeline.index import corrections, repair, schema, store
 from ridgeline.index.exports import EXPORT_VERSION
 
 STORED = Path(__file__).with_name("stored")
-INDEX, EXPORT = STORED / f"index-{store.SCHEMA_VERSION}.db.zst", STORED / f"export-{EXPORT_VERSION}.jsonl.zst"
+INDEX, EXPORT = (
+    STORED / f"index-{schema.SCHEMA_VERSION}.db.zst",
+    STORED / f"export-{EXPORT_VERSION}.jsonl.zst",
+)
 MACHINE = {
     "hardware": {"product": "Made-up CPU", "architecture": "x86_64", "formFactor": "cpu", "count": 2},
     "system": "Linux",
@@ -38,6 +42,8 @@ def fill(index):
     loose.add(70, "unknown", tokens=7)
     index.add([submission, trace()])
     index.add(page(loose["runs"][0], digest(loose["runs"][0])))
+    loose.add(80, "unknown", tokens=7)
+    index.add(page(loose["runs"][1], banner="Superseded").replace("Paged", "Replaced"))
     evaluate(index, machine=MACHINE)
     record_suites(index, SUITES, MACHINE, wide=False)
     index("retract", warm, "--reason", "The cache was warm", "--actor", "nightly job")
@@ -71,39 +77,85 @@ def check(index, measured):
     reference = shown("reference")
     assert [(case["medianNs"], case["samples"]) for case in reference["cases"]] == [(8000, 7)] * 2
     assert (reference["rank"], reference["evidence"]) == (2, measured)
+    assert all(run["exclusions"] == ["SUPERSEDED"] for run in index.json("runs", "implementation:replaced"))
     assert index.add(trace())["added"] == {"runs": 0}
+    index("check")
 
 
 def unpack(file, index):
     index.db.write_bytes(zstd.decompress(file.read_bytes()))
 
 
-@pytest.mark.parametrize("file", sorted(STORED.glob("index-*")), ids=lambda file: file.name)
+def exported(file):
+    """Without the first line, which has the version."""
+    return [json.loads(line) for line in zstd.decompress(file.read_bytes()).splitlines()[1:]]
+
+
+every_index = pytest.mark.parametrize("file", sorted(STORED.glob("index-*")), ids=lambda file: file.name)
+every_export = pytest.mark.parametrize("file", sorted(STORED.glob("export-*")), ids=lambda file: file.name)
+
+
+@every_index
 def test_a_stored_index_opens(index, file):
     unpack(file, index)
     check(index, "verified")
 
 
-@pytest.mark.parametrize("file", sorted(STORED.glob("export-*")), ids=lambda file: file.name)
+def test_version_1_is_upgraded_with_nothing_changed(index, other):
+    unpack(STORED / "index-1.db.zst", index)
+    before = sql(index, "SELECT * FROM runs")
+    assert index.export()[1:] == exported(STORED / "export-1.jsonl.zst")
+    assert [row[:-1] for row in sql(index, "SELECT * FROM runs")] == before
+    other.add(trace())
+    for query in ("SELECT name FROM sqlite_master ORDER BY 1", "PRAGMA user_version"):
+        assert sql(index, query) == sql(other, query)
+
+
+def test_an_upgrade_mends_what_version_1_derived_wrongly(index):
+    unpack(STORED / "index-1.db.zst", index)
+    sql(index, "UPDATE runs SET rank = rank + 1, labels = replace(labels, 'k20', 'k21')")
+    sql(index, """INSERT INTO sources VALUES ('board', '{"name":"board"}')""")
+    check(index, "verified")
+    assert sql(index, "SELECT slug FROM sources") == [("ridgeline",)]
+
+
+def test_an_upgrade_that_meets_a_damaged_record_changes_nothing(index):
+    unpack(STORED / "index-1.db.zst", index)
+    sql(index, "UPDATE manifests SET body = replace(body, 'passed', 'pasted')")
+    before = index.db.read_bytes()
+    assert "is damaged" in index.error("runs")
+    assert index.db.read_bytes() == before
+
+
+def test_an_earlier_index_is_left_as_it_was_if_read_only_or_restored_from(index, other, monkeypatch):
+    unpack(STORED / "index-1.db.zst", index)
+    before = index.db.read_bytes()
+    other("restore", index.db)
+    check(other, "verified")
+    monkeypatch.setattr(store, "is_read_only", lambda path: path == index.db)
+    assert (index.runs(), index.export()) == (other.runs(), other.export())
+    assert index.db.read_bytes() == before
+
+
+@every_export
 def test_a_stored_export_imports(index, file):
-    assert index.json("import", file)["skipped"] == {}
+    assert index.json("import", file)["skipped"].keys() <= {"verifications"}
     check(index, "reproducible")
 
 
 def test_the_export_changes_only_with_its_version(index):
     index("import", EXPORT)
-    with zstd.open(EXPORT) as file:
-        assert index.export() == [json.loads(line) for line in file.read().splitlines()]
+    assert index.export()[1:] == exported(EXPORT)
 
 
 def test_the_schema_and_what_is_derived_change_only_with_its_version(index, other):
     def contents(path):
         with closing(sqlite3.connect(path)) as db:
-            schema = db.execute(
+            tables = db.execute(
                 "SELECT name, sql FROM sqlite_master WHERE name NOT LIKE 'search!_%' ESCAPE '!'"
             )
             return {
-                "schema": sorted((name, re.sub("--.*", "", sql or "").split()) for name, sql in schema),
+                "schema": sorted((name, re.sub("--.*", "", text or "").split()) for name, text in tables),
                 "runs": db.execute("SELECT * FROM runs ORDER BY id").fetchall(),
                 "terms": [
                     set(terms.split()) for (terms,) in db.execute("SELECT terms FROM search ORDER BY rowid")
@@ -113,16 +165,15 @@ def test_the_schema_and_what_is_derived_change_only_with_its_version(index, othe
     unpack(INDEX, index)
     before = contents(index.db)
     with store.writing(index.db) as db, store.writing(other.db):
-        listing.describe(db, [run for (run,) in db.execute("SELECT id FROM runs").fetchall()])
-        for (group,) in db.execute("SELECT DISTINCT grp FROM runs").fetchall():
-            ranking.rerank(db, group)
+        repair.rebuild(db)
     assert contents(index.db) == before
     assert contents(other.db)["schema"] == before["schema"]
 
 
-def test_todays_runs_join_the_stored_groups(index):
+@every_index
+def test_todays_runs_join_the_stored_groups(index, file):
     """Or a regression gate would break on upgrading. A case's fields, unless None, are its identity."""
-    unpack(INDEX, index)
+    unpack(file, index)
     before = {run["group"] for run in index.json("runs")}
     evaluate(index, machine=MACHINE)
     record_suites(index, SUITES, MACHINE, wide=False)

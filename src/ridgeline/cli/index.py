@@ -19,6 +19,9 @@ app = typer.Typer(no_args_is_help=True, help="Keep, search, compare and serve be
 
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 RunName = Annotated[str, typer.Argument(metavar="RUN", help="A run's digest, or the start of it.")]
+RunToChange = Annotated[
+    str, typer.Argument(metavar="RUN", help="A run's digest, or at least the 12 digits that lists print.")
+]
 Reason = Annotated[str, typer.Option(help="Why; shown with the run from now on.")]
 Actor = Annotated[str | None, typer.Option(help="Who, for the audit trail (default: the index's owner).")]
 
@@ -29,6 +32,13 @@ class Sort(StrEnum):
 
 
 _errors = partial(in_one_line, reports_interrupt=False)
+_ONLY_BACKUPS = "Only `ridgeline index backup` keeps the evidence levels verified and replicated."
+
+
+def _pause_collector(context: typer.Context) -> None:
+    """While a large file is read, it would keep scanning millions of objects, none in a cycle."""
+    gc.disable()
+    context.call_on_close(gc.enable)
 
 
 def _print_json(value: Any) -> None:
@@ -55,8 +65,7 @@ def import_files(
     with _errors():
         from ..index import display, ingest, readers, store
 
-        gc.disable()  # it would keep scanning millions of objects, none in a cycle
-        context.call_on_close(gc.enable)
+        _pause_collector(context)
         bundle = readers.read(files)
         with store.writing(db) as connection:
             outcome = ingest.ingest(connection, bundle)
@@ -66,6 +75,8 @@ def import_files(
         for title, counts in zip(("Added", "Already had", "Skipped"), vars(outcome).values(), strict=True):
             if counts:
                 print(f"{title} {', '.join(display.counted(count, noun) for noun, count in counts.items())}.")
+        if outcome.skipped["verifications"]:
+            print(_ONLY_BACKUPS)
 
 
 @app.command()
@@ -152,32 +163,89 @@ def compare(
 
 @app.command()
 def export(
+    context: typer.Context,
     output: Annotated[
         Path,
         typer.Option("--output", "-o", metavar="FILE", help="Compressed if it ends in .zst; - is stdout."),
     ],
     db: Db = None,
 ) -> None:
-    """Write everything, notes and retractions too, as JSON lines that `import` restores."""
+    """Write the runs, notes and retractions as JSON lines that `import` merges into another index."""
     with _errors():
-        from ..index import display, exporting, store
+        from ..index import backups, display, exporting, store
 
-        index = store.existing(db)  # a mistyped path must not replace a backup with an empty one
-        if output.exists() and output.samefile(index):
-            raise ValueError(f"{output} is the index itself")
+        _pause_collector(context)
+        backups.check_destination(output, store.existing(db), exporting=True)
         with store.reading(db) as connection:
             if str(output) in ("-", "/dev/stdout"):  # which may be a file, opened to append
-                written = exporting.write(connection, sys.stdout.buffer, compress=False)
+                written = exporting.send(connection, sys.stdout.buffer, compress=False)
                 sys.stdout.flush()
             else:
                 written = exporting.export(connection, output)
-        typer.echo(f"Wrote {display.counted(written.runs, 'runs')}.", err=True)
-        if not written.importable:
-            raise ValueError(f"that is over the 1 GiB that import takes; for a backup, copy {index}")
+            verified = exporting.verified_runs(connection)
+        typer.echo(f"Wrote {display.counted(written, 'runs')}.", err=True)
+        if verified:
+            typer.echo(
+                f"Left out the verification of {display.counted(verified, 'runs')}. {_ONLY_BACKUPS}", err=True
+            )
 
 
 @app.command()
-def retract(run: RunName, reason: Reason, actor: Actor = None, db: Db = None) -> None:
+def backup(
+    output: Annotated[Path, typer.Option("--output", "-o", metavar="FILE", help="The copy to write.")],
+    db: Db = None,
+) -> None:
+    """Copy the whole index into one checked file, even while it is in use."""
+    with _errors():
+        from ..index import backups, display, store
+
+        backups.check_destination(output, store.existing(db), exporting=False)
+        with store.reading(db) as connection:
+            written = backups.back_up(connection, output)
+        print(f"Backed up {display.counted(written, 'runs')} to {output}.")
+
+
+@app.command()
+def restore(
+    file: Annotated[Path, typer.Argument(metavar="FILE", help="What `backup` wrote.")], db: Db = None
+) -> None:
+    """Replace the index by a backup. The index that was there is kept under another name."""
+    with _errors():
+        from ..index import backups, store
+
+        index = store.location(db)
+        if index.exists() and (not index.is_file() or index.samefile(store.existing(file))):
+            raise ValueError(f"{index} is {'the backup itself' if index.is_file() else 'not a regular file'}")
+        with store.reading(store.existing(file), untouched=True) as connection:
+            kept = backups.restore(connection, index)
+        print(f"Restored {index}." + (f" What it held before is now {kept}." if kept else ""))
+
+
+@app.command()
+def check(db: Db = None) -> None:
+    """Read the whole index for damage, and check that its lists and ranks follow from its records."""
+    with _errors():
+        from ..index import display, repair, search, store
+
+        with store.reading(store.existing(db)) as connection:
+            repair.check(connection)
+            print(f"The index is sound: {display.counted(search.count(connection), 'runs')}.")
+
+
+@app.command()
+def rebuild(db: Db = None) -> None:
+    """Derive the lists, ranks and search terms afresh from the records."""
+    with _errors():
+        from ..index import repair, store
+
+        with store.writing(store.existing(db)) as connection:
+            repair.rebuild(connection)
+            repair.verify(connection)
+        print("Rebuilt the lists, ranks and search terms.")
+
+
+@app.command()
+def retract(run: RunToChange, reason: Reason, actor: Actor = None, db: Db = None) -> None:
     """Take a run out of the rankings for good. It stays readable, with the reason."""
     with _errors():
         from ..index import corrections, store
@@ -189,8 +257,10 @@ def retract(run: RunName, reason: Reason, actor: Actor = None, db: Db = None) ->
 
 @app.command()
 def supersede(
-    run: RunName,
-    correction: Annotated[str, typer.Argument(metavar="CORRECTION", help="The run that replaces it.")],
+    run: RunToChange,
+    correction: Annotated[
+        str, typer.Argument(metavar="CORRECTION", help="A ranked run of the same workload and hardware.")
+    ],
     reason: Reason,
     actor: Actor = None,
     db: Db = None,

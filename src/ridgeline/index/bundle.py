@@ -38,6 +38,11 @@ class Arrival:
     comparison_key: str = ""  # the start of it, if the file states one
 
 
+# For an imported correction that doesn't say why, or by whom.
+NO_REASON = "No reason was published."
+THE_SOURCE = "the source"
+
+
 @dataclass
 class Correction:
     run: str

@@ -6,7 +6,7 @@ from fractions import Fraction
 from . import details, display, views
 from .digests import Json
 from .lookup import find_run, related
-from .store import Db
+from .schema import Db
 
 MAX_RUNS = 8
 

@@ -1,13 +1,13 @@
 """Everything that the index knows of one run."""
 
 import json
+from operator import itemgetter
 
 from . import display, views
 from .digests import Json, timestamp
-from .groups import ranked_count
 from .listing import artifact_refs, axes_label
-from .lookup import find_run, load, load_body, related
-from .store import Db
+from .lookup import board, find_run, intact, load, load_body, related, select
+from .schema import Db
 
 MAX_NOTES = 200  # the newest; an export has them all
 
@@ -18,26 +18,27 @@ def details(db: Db, name: str, site: str | None = None) -> views.Details:
     [run] = views.runs(db, [row["id"]])
     digest, parts, stored = row["digest"], related(db, row["digest"]), load(db, row["digest"])
     spec, page = parts["run"]["spec"], stored.extra.get("page", {}) if stored else {}
-    top = "SELECT position, digest FROM runs WHERE grp = ? AND position <= 2 AND +rank IS NOT NULL"
-    best = dict(db.execute(top, [row["grp"]]).fetchall())
-    audit = """SELECT action, run, successor, reason, actor, at FROM corrections
-               WHERE run = ?1 OR (successor = ?1 AND action = 'supersede') ORDER BY at"""
+    totals = board(db, row["grp"])
+    audit = select(db, "corrections", "run = ?1 OR (successor = ?1 AND action = 'supersede')", digest)
+    audit.sort(key=itemgetter("at", "action", "run"))
+    written = sorted(select(db, "notes", "run = ?", digest), key=itemgetter("id"))
     notes: dict[str, list[Json]] = {"attestation": [], "issue": []}
-    for note in db.execute(
-        "SELECT * FROM notes WHERE run = ? ORDER BY at DESC, id LIMIT ?", [digest, MAX_NOTES]
-    ):
+    for note in sorted(written, key=itemgetter("at"), reverse=True)[:MAX_NOTES]:
         state = {"state": note["state"]} if note["state"] else {}
-        notes[note["type"]].append({"id": note["id"], **json.loads(note["body"]), **state, "at": note["at"]})
+        with intact():
+            notes[note["type"]].append(
+                {"id": note["id"], **json.loads(note["body"]), **state, "at": note["at"]}
+            )
     source = load_body(db, "sources", row["source"])
     if source is None and "source" in page:
         source = {"name": page["source"]}
     held = "SELECT 1 FROM artifacts WHERE digest = ?"
     return {
         **run,
-        "ranked": ranked_count(db, row["grp"]),
+        "ranked": totals["ranked"],
         "profile": row["profile"],
-        "leader": best.get(1),
-        "runnerUp": best.get(2),
+        "leader": totals["leader"],
+        "runnerUp": totals["runner_up"],
         "measuredHere": bool(row["measured_here"]),
         "publishedAt": row["published"],
         "score": _score(parts["run"]),
@@ -51,10 +52,10 @@ def details(db: Db, name: str, site: str | None = None) -> views.Details:
             }
             for kind, ref in artifact_refs(spec)
         ],
-        "corrections": list(map(dict, db.execute(audit, [digest]))),  # type: ignore[arg-type]
+        "corrections": [{key: entry[key] for key in views.Correction.__annotations__} for entry in audit],  # type: ignore[misc]
         "attestations": notes["attestation"],
         "issues": notes["issue"],
-        "noteCount": db.execute("SELECT count(*) FROM notes WHERE run = ?", [digest]).fetchone()[0],
+        "noteCount": len(written),
         "citation": _citation(run, source["name"] if source else run["source"], site),
         "sourceDetails": source,
         "savedPage": page,

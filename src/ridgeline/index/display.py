@@ -5,6 +5,7 @@ from decimal import ROUND_HALF_UP, Decimal
 from typing import Any
 
 from .digests import timestamp
+from .lookup import PRINTED_DIGITS
 from .views import Correction, Details, NearMatch, Obstacle, Run, Score, latency_ns
 
 EVIDENCE = {
@@ -52,7 +53,7 @@ def times(ratio: float | None) -> str:
 
 
 def short(digest: str) -> str:
-    return digest.removeprefix("sha256:")[:12]
+    return digest.removeprefix("sha256:")[:PRINTED_DIGITS]
 
 
 def exclusions(run: Run) -> str:
@@ -131,7 +132,7 @@ def correction(entry: Correction, digest: str) -> str:
     if entry["action"] == "retract":
         what = "Retracted"
     elif entry["run"] == digest:
-        what = f"Superseded by {short(entry['successor'] or '')}"
+        what = f"Superseded by {short(entry['successor'])}" if entry["successor"] else "Superseded"
     else:
         what = f"Supersedes {short(entry['run'])}"
     return f"{what} on {entry['at'][:10]} ({entry['actor']})"

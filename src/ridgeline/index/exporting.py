@@ -1,76 +1,77 @@
 """Writes the whole index as an export. The same content gives the same bytes."""
 
 import json
-import os
 import shutil
 import tempfile
 from collections.abc import Iterator
-from contextlib import ExitStack
+from compression import zstd
+from contextlib import nullcontext
 from functools import lru_cache, partial
 from pathlib import Path
-from typing import Any, BinaryIO, NamedTuple
+from typing import IO, Any
 
-from compression import zstd
-
-from . import files
+from . import files, readers, repair
+from .backups import require_runs
+from .bundle import Bundle
 from .digests import Json, dumps, row_id
 from .exports import EXPORT_VERSION, NOTE_TABLES
-from .lookup import check_content, check_result, intact, load
+from .lookup import intact, load
 from .ranking import POLICY
-from .store import Db, check_structure
+from .schema import Db
+from .staging import replacing
 
 Rows = Iterator[tuple[str, Json]]
 
 
-class Written(NamedTuple):
-    runs: int
-    importable: bool  # within the limit on a file's size
-
-
-def export(db: Db, path: Path) -> Written:
-    """Compressed if the name ends in `.zst`. The file appears whole or not at all."""
+def export(db: Db, path: Path) -> int:
+    """Compressed if the name ends in `.zst`. It appears whole or not at all. Returns the number of runs."""
     compress = path.suffix == ".zst"
-    try:
-        if path.exists() and not path.is_file():  # a pipe or a device
-            with path.open("wb") as stream:
-                return write(db, stream, compress=compress)
-        return _replace(db, path.resolve(), compress)
-    except OSError as error:
-        error.filename = str(path)  # not the temporary file's
-        raise
+    if path.exists() and not path.is_file():  # a pipe or a device
+        with path.open("wb") as stream:
+            return send(db, stream, compress=compress)
+    runs = require_runs(db)
+    with replacing(path) as staged, staged.open("w+b") as file:
+        _write(db, file, compress)
+    return runs
 
 
-def _replace(db: Db, path: Path, compress: bool) -> Written:
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=path.parent, prefix=".export-") as folder:
-        partial_file = Path(folder, path.name)
-        with partial_file.open("wb") as file:
-            written = write(db, file, compress=compress)
-            file.flush()
-            os.fsync(file.fileno())
-        if path.exists():
-            shutil.copymode(path, partial_file)
-        partial_file.replace(path)
-    return written
+def send(db: Db, stream: IO[bytes], *, compress: bool) -> int:
+    """Nothing is sent before all of it is known to be sound."""
+    runs = require_runs(db)
+    with tempfile.TemporaryFile() as file:
+        _write(db, file, compress)
+        file.seek(0)
+        shutil.copyfileobj(file, stream)
+    return runs
 
 
-def write(db: Db, file: BinaryIO, *, compress: bool) -> Written:
-    """A damaged index is refused, so that it never replaces a sound backup."""
-    check_structure(db)
-    count = size = 0
-    with intact(), ExitStack() as stack:
-        if compress:
-            options = {zstd.CompressionParameter.checksum_flag: 1}
-            file = stack.enter_context(zstd.open(file, "wb", options=options))
+def verified_runs(db: Db) -> int:
+    """How many have evidence that comes from measuring here, which no file can carry."""
+    return db.execute("SELECT count(*) FROM runs WHERE evidence IN ('verified', 'replicated')").fetchone()[0]
+
+
+def _write(db: Db, file: IO[bytes], compress: bool) -> None:
+    """Then read it back as `import` would, so that a file that is no use never replaces a sound one."""
+    repair.verify(db)
+    size, limit = 0, files.MAX_FILE_BYTES
+    options: dict[int, int] = {zstd.CompressionParameter.checksum_flag: 1}
+    with intact(), zstd.open(file, "wb", options=options) if compress else nullcontext(file) as sink:
         for table, row in _rows(db):
-            file.write(line := f"{dumps({'table': table, 'row': row})}\n".encode())
-            size += len(line)
-            count += table == "benchmark_runs"
-    return Written(count, size <= files.MAX_FILE_BYTES)
+            size += sink.write(f"{dumps({'table': table, 'row': row})}\n".encode())
+            if size > limit:
+                break
+    if size > limit:
+        raise ValueError(
+            f"the export would be over the {files.size_label(limit)} that import takes; "
+            "`ridgeline index backup` has no limit"
+        )
+    with intact():
+        readers.read_content(Bundle(), files.text_of(file, limit))
 
 
 def _rows(db: Db) -> Rows:
-    yield "ridgeline_export", {"version": EXPORT_VERSION}
+    verified = verified_runs(db)
+    yield "ridgeline_export", {"version": EXPORT_VERSION} | ({"verifiedRuns": verified} if verified else {})
     query = """SELECT slug, body FROM sources UNION ALL
                SELECT DISTINCT source, '{}' FROM runs
                WHERE source IS NOT NULL AND source NOT IN (SELECT slug FROM sources) ORDER BY 1"""
@@ -82,7 +83,7 @@ def _rows(db: Db) -> Rows:
     yield from _runs(db)
     yield from _events(db)
     for digest, body in db.execute("SELECT digest, body FROM artifacts ORDER BY digest"):
-        yield "artifact_bodies", {"digest": digest, "body": check_content(digest, json.loads(body))}
+        yield "artifact_bodies", {"digest": digest, "body": json.loads(body)}
     for note in db.execute("SELECT notes.*, uid FROM notes JOIN runs ON digest = run ORDER BY notes.id"):
         row = {"id": note["id"], "runId": note["uid"], "state": note["state"], "createdAt": note["at"]}
         yield NOTE_TABLES[note["type"]], row | {"body": json.loads(note["body"])}
@@ -93,8 +94,8 @@ def _manifests(db: Db) -> Rows:
     query = (
         "SELECT * FROM manifests WHERE kind != 'BenchmarkRun' ORDER BY kind != 'OperationSpec', kind, digest"
     )
-    for digest, kind, slug, extra_text, body in db.execute(query):
-        extra, manifest = json.loads(extra_text), check_content(digest, json.loads(body))
+    for digest, kind, slug, extra_text, body, _ in db.execute(query):
+        extra, manifest = json.loads(extra_text), json.loads(body)
         row = {"id": row_id(digest), "manifest": manifest}
         if kind == "OperationSpec":
             yield "operations", row | {"slug": slug, "tags": extra.get("tags", []), "semanticDigest": digest}
@@ -119,9 +120,12 @@ def _runs(db: Db) -> Rows:
     corrections = db.execute("SELECT c.*, uid FROM corrections c JOIN runs ON digest = run").fetchall()
     retractions = {row["run"]: row for row in corrections if row["action"] == "retract"}
     originals = {row["successor"]: row for row in corrections if row["action"] == "supersede"}
+    # A saved page says that its run was superseded, but not by which.
+    replaced = {
+        row["run"]: row for row in corrections if row["action"] == "supersede" and not row["successor"]
+    }
     for run in db.execute("SELECT runs.*, extra, body FROM runs JOIN manifests USING (digest) ORDER BY uid"):
-        manifest = check_content(run["digest"], json.loads(run["body"]))
-        check_result(run, manifest["spec"])
+        manifest = json.loads(run["body"])
         parts = {
             part: stored(manifest["spec"][f"{part}Digest"]).manifest for part in ("protocol", "environment")
         }
@@ -147,6 +151,8 @@ def _runs(db: Db) -> Rows:
             "manifest": {"run": manifest, **parts},
             "page": json.loads(run["extra"]).get("page"),
         }
+        if entry := replaced.get(run["digest"]):
+            row["supersededElsewhere"] = {key: entry[key] for key in ("reason", "actor", "at")}
         yield "benchmark_runs", row
 
 

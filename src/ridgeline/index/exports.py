@@ -4,14 +4,14 @@ from collections import defaultdict
 from collections.abc import Iterable
 from typing import Any, Literal
 
-from .bundle import Arrival, Bundle, Correction, Note, verify
+from .bundle import NO_REASON, THE_SOURCE, Arrival, Bundle, Correction, Note, verify
 from .corrections import NOTE_SHAPES
 from .digests import Json, dumps, primary
 from .documents import located
 from .manifests import DIGEST, INSTANT, NAME
 from .validation import Shape, array, integer, loose, table, text
 
-EXPORT_VERSION = 1  # every earlier one must keep importing; tests/index/stored has a file of each
+EXPORT_VERSION = 2  # every earlier one must keep importing; tests/index/stored has a file of each
 NOTE_TABLES = {"attestation": "run_attestations", "issue": "run_issues"}
 
 _ID = text(100, "[0-9A-Za-z_-]+")
@@ -20,7 +20,7 @@ _NOTE = {"id": _ID, "runId": _ID, "body": Any, "createdAt": INSTANT}
 _LINE = Shape(loose({"table": text(100, "[A-Za-z0-9_]+"), "row": table(str, Any)}))
 # fmt: off
 _ROWS = {name: Shape(loose(columns)) for name, columns in {
-    "ridgeline_export": {"version": integer(1)},
+    "ridgeline_export": {"version": integer(1), "verifiedRuns?": integer(1)},
     "ridgeline_export_end": {},
     "sources": {"id": _ID, "slug": NAME, "name": text(200), "kind?": text(100), "policy?": table(str, Any)},
     "projects": {"id": _ID, "slug": NAME, "manifest": Any},
@@ -36,7 +36,7 @@ _ROWS = {name: Shape(loose(columns)) for name, columns in {
         "id": _ID, "sourceId?": _ID, "workloadId?": _ID, "implementationId?": _ID, "runDigest": DIGEST,
         "comparisonKey?": DIGEST, "primaryValue?": Any, "publishedAt?": INSTANT, "supersedesId?": _ID,
         "retractedAt?": INSTANT, "retractionReason?": Any, "supersession?": Any, "manifest": Any,
-        "page?": table(text(100), text(500)),
+        "page?": table(text(100), text(500)), "supersededElsewhere?": Any,
     },
     "record_events": {"runId": _ID, "previousRunId?": _ID, "cause": text(100)},
     "loose_manifests": {"digest": DIGEST, "manifest": Any},
@@ -86,10 +86,16 @@ def _add_content(bundle: Bundle, name: str, row: Json) -> str | None:
     match name:
         case "ridgeline_export" if row["version"] > EXPORT_VERSION:
             raise ValueError(f"export version {row['version']} is newer than this Ridgeline's; upgrade it")
+        case "ridgeline_export" if "verifiedRuns" in row:
+            bundle.skipped["verifications"] += row["verifiedRuns"]
+            return None
         case "sources":
             source: Json = {key: row[key] for key in ("name", "kind", "policy") if key in row}
             dumps(source).encode()  # the policy is free-form, and must be storable
-            bundle.sources.setdefault(row["slug"], source)
+            if source != {
+                "name": row["slug"]
+            }:  # how an export writes a source that is known only by its slug
+                bundle.sources.setdefault(row["slug"], source)
             return row["slug"]
         case "projects":
             return bundle.add(manifest, "SoftwareProject", slug=row["slug"])
@@ -163,6 +169,8 @@ class _Links:
             self._correct(
                 run, "retract", self.heirs.get(row["id"]), row.get("retractionReason"), row["retractedAt"]
             )
+        if "supersededElsewhere" in row:
+            self._correct(run, "supersede", None, row["supersededElsewhere"], spec["observedAt"])
         if "supersedesId" in row:
             if (original := self.find("benchmark_runs", row["supersedesId"])) == run:
                 raise ValueError("a run can't supersede itself")
@@ -171,5 +179,5 @@ class _Links:
 
     def _correct(self, run: str, action: str, successor: str | None, why: Any, at: str) -> None:
         audit = _AUDIT({"reason": why} if isinstance(why, str) else why or {})
-        reason, actor = audit.get("reason", "No reason was published."), audit.get("actor", "the source")
+        reason, actor = audit.get("reason", NO_REASON), audit.get("actor", THE_SOURCE)
         self.bundle.corrections.append(Correction(run, action, successor, reason, actor, audit.get("at", at)))

@@ -4,9 +4,9 @@ import sqlite3
 
 from . import views
 from .headroom import headroom
-from .lookup import related
+from .lookup import NotFound, board, related, select
 from .ranking import POLICY
-from .store import Db, NotFound
+from .schema import Db, checked
 
 
 def _first(db: Db, name: str) -> sqlite3.Row:
@@ -14,32 +14,27 @@ def _first(db: Db, name: str) -> sqlite3.Row:
     query = """SELECT * FROM runs WHERE position = 1
                AND grp = coalesce((SELECT grp FROM runs WHERE comparison_key = ?1 LIMIT 1), ?1)"""
     if row := db.execute(query, [name]).fetchone():
-        return row
+        return checked(row)
     raise NotFound(f"no comparison group {name!r:.80} in the index")
-
-
-def ranked_count(db: Db, group: str) -> int:
-    query = "SELECT position FROM runs WHERE grp = ? AND rank IS NOT NULL ORDER BY position DESC LIMIT 1"
-    return (db.execute(query, [group]).fetchone() or [0])[0]
 
 
 def leaderboard(db: Db, name: str, page: int = 1, size: int = views.PAGE_SIZE) -> views.Leaderboard:
     """Best first, then the excluded runs."""
     row = _first(db, name)
     group = row["grp"]
-    [total] = db.execute("SELECT max(position) FROM runs WHERE grp = ?", [group]).fetchone()
+    totals = board(db, group)
     query = "SELECT id FROM runs WHERE grp = ? AND position > ? ORDER BY position LIMIT ?"
     ids = [run_id for (run_id,) in db.execute(query, [group, (page - 1) * size, size])]
     first, *runs = views.runs(db, [row["id"], *ids])
     parts = related(db, row["digest"])
     best = views.latency_ns(row["metric"], first["value"]) if first["rank"] else None
     return {
-        **views.paged(total, page, size),
+        **views.paged(totals["total"], page, size),
         "group": group,
         "comparisonKey": row["comparison_key"],
         "policy": POLICY,
         "profile": row["profile"],
-        "ranked": ranked_count(db, group),
+        "ranked": totals["ranked"],
         "first": first,
         "runs": runs,
         "protocol": parts["protocol"],
@@ -58,10 +53,10 @@ def history(db: Db, name: str, page: int = 1, size: int = views.PAGE_SIZE) -> vi
         SELECT 'retraction', at, id, NULL, run FROM corrections JOIN runs ON digest = successor
         WHERE corrections.grp = :group AND action = 'retract'
         ORDER BY at DESC, record DESC, previous LIMIT :size OFFSET :skip"""
-    counts = """
-        SELECT (SELECT coalesce(max(record), 0) FROM runs WHERE grp = ?1 AND record IS NOT NULL), count(*)
-        FROM corrections WHERE grp = ?1 AND action = 'retract' AND successor IS NOT NULL"""
-    records, retractions = db.execute(counts, [group]).fetchone()
+    records = board(db, group)["records"]
+    retractions = len(
+        select(db, "corrections", "grp = ? AND action = 'retract' AND successor NOT NULL", group)
+    )
     # Records are numbered in time order, so only a window of them can be on this page.
     start = (page - 1) * size
     passed = max(start - retractions, 0)
@@ -70,9 +65,9 @@ def history(db: Db, name: str, page: int = 1, size: int = views.PAGE_SIZE) -> vi
     events: list[views.RecordEvent] = []
     for row, run in zip(rows, views.runs(db, [row["id"] for row in rows]), strict=True):
         previous, improvement = row["previous"], None
-        earlier = "SELECT digest, value FROM runs WHERE grp = ? AND record = ? - 1"
+        earlier = "SELECT * FROM runs WHERE grp = ? AND record = ? - 1"
         if before := db.execute(earlier, [group, row["record"]]).fetchone():
-            share = views.ratio(run["value"], before["value"])
+            share = views.ratio(run["value"], checked(before)["value"])
             previous, improvement = before["digest"], share and 1 - share
         events.append(
             {

@@ -2,14 +2,13 @@
 
 from collections import Counter
 from dataclasses import asdict, dataclass, field
-from typing import cast
 
 from . import listing, ranking
 from .bundle import Arrival, Bundle, Correction, Note
 from .digests import Json, dumps, group_id, primary, row_id
 from .documents import located
 from .lookup import Stored, load
-from .store import Db
+from .schema import Db
 
 _NOUNS = {
     "BenchmarkRun": "runs",
@@ -39,10 +38,10 @@ def ingest(db: Db, bundle: Bundle, *, measured_here: bool = False) -> Outcome:
     outcome = Outcome(added=Counter(runs=0), skipped=bundle.skipped.copy())
     for table, rows in (("projects", bundle.projects), ("artifacts", bundle.artifacts)):
         for key, body in rows.items():
-            insert = f"INSERT OR IGNORE INTO {table} VALUES (?, ?)"
+            insert = f"INSERT OR IGNORE INTO {table} VALUES (?, ?, NULL)"
             outcome.count(table, db.execute(insert, [key, dumps(body)]).rowcount)
     sources = [(slug, dumps(body)) for slug, body in bundle.sources.items()]
-    db.executemany("INSERT OR IGNORE INTO sources VALUES (?, ?)", sources)
+    db.executemany("INSERT OR IGNORE INTO sources VALUES (?, ?, NULL)", sources)
 
     changed: set[int] = set()  # runs to describe again
     for digest, stored in bundle.manifests.items():
@@ -114,7 +113,7 @@ def _add_manifest(db: Db, digest: str, stored: Stored, outcome: Outcome) -> list
             if other := db.execute(taken, [stored.slug]).fetchone():
                 raise ValueError(f"the slug {stored.slug!r} already names another operation, {other[0]}")
         row = [digest, kind, stored.slug, dumps(stored.extra), dumps(stored.manifest)]
-        db.execute("INSERT INTO manifests VALUES (?, ?, ?, ?, ?)", row)
+        db.execute("INSERT INTO manifests VALUES (?, ?, ?, ?, ?, NULL)", row)
     if kind == "OperationSpec" and known is not None:
         users = """workload IN (SELECT digest FROM manifests WHERE kind LIKE 'Workload%'
                    AND json_extract(body, '$.spec.operationSpecDigest') = ?1)"""
@@ -124,22 +123,41 @@ def _add_manifest(db: Db, digest: str, stored: Stored, outcome: Outcome) -> list
 
 
 def _add_run(db: Db, digest: str, spec: Json, arrival: Arrival, measured_here: bool) -> list[int]:
-    metric, value = primary(spec)
-    if spec["status"] == "passed" and value is None:
+    if spec["status"] == "passed" and primary(spec).value is None:
         raise ValueError("a passed run needs a primary measurement (timing or measurements)")
     if known := db.execute("SELECT id, published FROM runs WHERE digest = ?", [digest]).fetchone():
         if known["published"] or not arrival.published:
             return []
-        db.execute("UPDATE runs SET published = ? WHERE id = ?", [arrival.published, known["id"]])
+        for table in ("arrivals", "runs"):
+            db.execute(f"UPDATE {table} SET published = ? WHERE id = ?", [arrival.published, known["id"]])
         return [known["id"]]
     uid = arrival.uid
     if uid is None or db.execute("SELECT 1 FROM runs WHERE uid = ?", [uid]).fetchone():
         uid = row_id(digest, spec["observedAt"])
+    row: Json = {
+        "digest": digest,
+        "uid": uid,
+        "published": arrival.published,
+        "measured_here": measured_here,
+        "source": arrival.source,
+    }
+    row["id"] = _insert(db, "arrivals", row)
+    list_run(db, row, spec)
+    return [row["id"]]
+
+
+def _insert(db: Db, table: str, row: Json) -> int | None:
+    insert = f"INSERT INTO {table} ({', '.join(row)}) VALUES ({', '.join('?' * len(row))})"
+    # Not RETURNING: it needs SQLite 3.35, and Python uses the system's, which may be older.
+    return db.execute(insert, list(row.values())).lastrowid
+
+
+def list_run(db: Db, arrival: Json, spec: Json) -> None:
+    """Start a run's row in `runs` from its row in `arrivals`. listing.py and ranking.py complete it."""
+    metric, value = primary(spec)
     low, high = spec.get("timing", {}).get("latencyNs", {}).get("confidence95", (None, None))
     observed = spec["observedAt"].removesuffix("Z")
     row = {
-        "digest": digest,
-        "uid": uid,
         "grp": group_id(spec),
         "implementation": spec["implementationDigest"],
         "workload": spec["workloadDigest"],
@@ -150,13 +168,8 @@ def _add_run(db: Db, digest: str, spec: Json, arrival: Arrival, measured_here: b
         "high": high,
         "native": "sourceNative" in spec,
         "observed": observed[:29] + "0000-00-00T00:00:00.000000000"[len(observed) :],
-        "published": arrival.published,
-        "measured_here": measured_here,
-        "source": arrival.source,
     }
-    insert = f"INSERT INTO runs ({', '.join(row)}) VALUES ({', '.join('?' * len(row))})"
-    # Not RETURNING: it needs SQLite 3.35, and Python uses the system's, which may be older.
-    return [cast(int, db.execute(insert, list(row.values())).lastrowid)]
+    _insert(db, "runs", arrival | row)
 
 
 def _check_key(db: Db, digest: str, stated: str) -> None:
@@ -168,7 +181,8 @@ def _check_key(db: Db, digest: str, stated: str) -> None:
 def _add_correction(db: Db, correction: Correction, outcome: Outcome) -> list[str]:
     run = db.execute("SELECT grp, measured_here FROM runs WHERE digest = ?", [correction.run]).fetchone()
     noun = {"retract": "retractions", "supersede": "supersessions"}[correction.action]
-    same = "SELECT 1 FROM corrections WHERE run = ? AND action = ? AND (action = 'retract' OR successor = ?)"
+    same = """SELECT 1 FROM corrections WHERE run = ?1 AND action = ?2
+              AND (action = 'retract' OR successor = ?3 OR ?3 IS NULL)"""
     if db.execute(same, [correction.run, correction.action, correction.successor]).fetchone():
         outcome.present[noun] += 1
     elif run["measured_here"]:
@@ -182,14 +196,13 @@ def _add_correction(db: Db, correction: Correction, outcome: Outcome) -> list[st
 
 
 def add_correction(db: Db, correction: Correction, group: str) -> bool:
-    insert = (
-        "INSERT OR IGNORE INTO corrections VALUES (:run, :grp, :action, :successor, :reason, :actor, :at)"
-    )
+    insert = """INSERT OR IGNORE INTO corrections
+                VALUES (:run, :grp, :action, :successor, :reason, :actor, :at, NULL)"""
     return bool(db.execute(insert, asdict(correction) | {"grp": group}).rowcount)
 
 
 def add_note(db: Db, note: Note) -> bool:
     """An issue that is open here may arrive closed."""
-    insert = """INSERT INTO notes VALUES (:id, :run, :type, :body, :state, :at)
+    insert = """INSERT INTO notes VALUES (:id, :run, :type, :body, :state, :at, NULL)
                 ON CONFLICT (id) DO UPDATE SET state = :state WHERE state = 'open' AND :state != 'open'"""
     return bool(db.execute(insert, asdict(note) | {"body": dumps(note.body)}).rowcount)

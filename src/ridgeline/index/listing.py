@@ -9,7 +9,7 @@ from . import terms
 from .digests import Json, comparison_key, dumps, primary
 from .lookup import Stored, intact, load, load_body
 from .ranking import evidence_level
-from .store import Db
+from .schema import Db, checked
 
 
 class Part(NamedTuple):
@@ -152,9 +152,7 @@ def describe(db: Db, run_ids: Iterable[int]) -> None:
 
     keys: dict[str, str] = {}
     for run_id in run_ids:
-        row = db.execute(
-            "SELECT digest, grp, source, measured_here FROM runs WHERE id = ?", [run_id]
-        ).fetchone()
+        row = checked(db.execute("SELECT * FROM runs WHERE id = ?", [run_id]).fetchone())
         run = load(db, row["digest"])
         assert run is not None
         spec = run.manifest["spec"]

@@ -5,10 +5,10 @@ from bisect import bisect_left, bisect_right
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
-from itertools import groupby
+from itertools import groupby, islice
 from operator import attrgetter
 
-from .store import Db
+from .schema import Db, checked
 
 POLICY = "ranking-v1"
 EVIDENCE = ("reported", "reproducible", "verified", "replicated")  # weakest first
@@ -68,17 +68,14 @@ def _agreeing(measured: Sequence[float], value: float) -> int:
     return bisect_right(measured, value + margin) - bisect_left(measured, value - margin)
 
 
-_STANDING = ("evidence", "exclusions", "profile", "rank", "position", "record")
-_MEMBERS = f"""
-    SELECT id, uid, digest, implementation, status, value, low, high, native, observed, published,
-           measured_here, documented, {", ".join(_STANDING)}
-    FROM runs WHERE grp = ?"""
+_STANDING = ("evidence", "exclusions", "profile", "rank", "position", "record")  # before the checksum
 
 
 def rerank(db: Db, group: str) -> None:
     """Bring a group's stored standings up to date."""
-    rows = db.execute(_MEMBERS, [group]).fetchall()
-    corrected = set(map(tuple, db.execute("SELECT run, action FROM corrections WHERE grp = ?", [group])))
+    rows = list(map(checked, db.execute("SELECT * FROM runs WHERE grp = ?", [group])))
+    corrections = map(checked, db.execute("SELECT * FROM corrections WHERE grp = ?", [group]))
+    corrected = {(correction["run"], correction["action"]) for correction in corrections}
     entries: list[Entry] = []
     measured: dict[str, list[float]] = defaultdict(list)
     for row in rows:
@@ -113,12 +110,18 @@ def rerank(db: Db, group: str) -> None:
     positions = {uid: position for position, uid in enumerate([*ranks, *(uid for _, uid in excluded)], 1)}
     records = {entry.uid: number for number, entry in enumerate(record_holders(eligible), 1)}
 
+    digests = {row["uid"]: row["digest"] for row in rows}
+    leader, runner_up, *_ = *(digests[uid] for uid in islice(ranks, 2)), None, None
+    best = min((entry.value for entry in eligible), default=None)
+    totals = [group, len(rows), len(eligible), len(records), best, leader, runner_up]
+    db.execute("INSERT OR REPLACE INTO boards VALUES (?, ?, ?, ?, ?, ?, ?, NULL)", totals)
+
     profile = "source_native" if native else "strict_exact"
     update = f"UPDATE runs SET {', '.join(f'{column} = ?' for column in _STANDING)} WHERE id = ?"
     for row, entry in zip(rows, entries, strict=True):
         places = ranks.get(entry.uid), positions[entry.uid], records.get(entry.uid)
         standing = (entry.evidence, " ".join(entry.exclusions), profile, *places)
-        if standing != row[-len(_STANDING) :]:
+        if standing != row[-len(_STANDING) - 1 : -1]:
             db.execute(update, [*standing, row["id"]])
         if entry.evidence != row["evidence"]:
             terms = (f":trust:{level}" for level in (row["evidence"], entry.evidence))

@@ -7,7 +7,7 @@ from typing import Literal
 
 from . import details, terms, views
 from .lookup import related
-from .store import Db
+from .schema import Db
 
 MAX_QUERY_CHARS = 500
 MAX_TERMS = 24

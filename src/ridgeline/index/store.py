@@ -6,23 +6,14 @@ import sqlite3
 import time
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
-from importlib import resources
+from functools import lru_cache
 from pathlib import Path
 
-# It covers schema.sql and what listing.py and ranking.py derive. Every earlier version must keep opening, so
-# raising it takes a migration and a new file in tests/index/stored.
-SCHEMA_VERSION = 1
-APPLICATION_ID = int.from_bytes(b"RdgI")
-_STAMP = {"application_id": APPLICATION_ID, "user_version": SCHEMA_VERSION}
+from . import schema
+from .schema import APPLICATION_ID, SCHEMA_VERSION, Db
+
 WAIT_S = 600  # for another writer
-_LARGE_CACHE = "PRAGMA cache_size = -262144"  # KiB
 _NEEDS = "3.25 or later, with FTS5 and JSON"
-
-Db = sqlite3.Connection
-
-
-class NotFound(ValueError):  # noqa: N818
-    """No such run, group or note."""
 
 
 class Unavailable(ValueError):  # noqa: N818
@@ -50,19 +41,31 @@ def is_read_only(path: Path) -> bool:
 
 
 @contextmanager
-def reading(path: Path | None = None) -> Iterator[Db]:
-    """An index that doesn't exist yet reads as an empty one, and is not created."""
-    path = location(path)
+def reading(path: Path | None = None, *, untouched: bool = False) -> Iterator[Db]:
+    """An index that doesn't exist yet reads as an empty one, and is not created.
+
+    One from an earlier release is upgraded: in memory if it is read-only or to stay `untouched`.
+    """
+    path, version = location(path), 0
     with _explained(path):
         if path.exists():
             with _reader(path) as db:
-                db.execute("BEGIN")
-                if _has_schema(db, path):
+                if (version := _version(db, path)) == SCHEMA_VERSION:
                     yield db
                     return
-        with closing(_connect(None)) as db:
-            _create_schema(db)
-            yield db
+        if not version:
+            with closing(schema.connect()) as db:
+                schema.create(db)
+                yield db
+        elif untouched or is_read_only(path):
+            changed = tuple(file.stat().st_mtime_ns for file in (path, _log(path)) if file.exists())
+            with closing(schema.in_memory(_upgraded(path, changed))) as db:
+                yield db
+        else:
+            with writing(path):
+                pass
+            with _reader(path) as db:
+                yield db
 
 
 @contextmanager
@@ -73,17 +76,40 @@ def writing(path: Path | None = None) -> Iterator[Db]:
         raise Unavailable(f"can't write to the index {path}: it or its folder is read-only")
     with _explained(path):
         path.parent.mkdir(parents=True, exist_ok=True)
-        with closing(_connect(path)) as db:
+        with closing(schema.connect(path)) as db:
             db.execute("BEGIN")
-            _has_schema(db, path)  # before anything changes in a file that isn't ours
+            _version(db, path)  # before anything changes in a file that isn't ours
             db.execute("COMMIT")
             db.execute("PRAGMA foreign_keys = ON")
-            db.execute(_LARGE_CACHE)
+            db.execute(schema.LARGE_CACHE)
             _take_turn(db)
-            if not _has_schema(db, path):
-                _create_schema(db)
+            _make_current(db, path)
             yield db
             db.execute("COMMIT")
+
+
+def _make_current(db: Db, path: Path) -> None:
+    if not (version := _version(db, path)):
+        schema.create(db)
+    elif version < SCHEMA_VERSION:
+        from .upgrades import upgrade  # slow to import, and rarely needed
+
+        upgrade(db, version)
+    schema.keep_checksums(db)
+
+
+@lru_cache(maxsize=1)  # a server would otherwise do it for every request
+def _upgraded(path: Path, changed: tuple[int, ...]) -> Db:
+    with _reader(path) as db:
+        copy = schema.in_memory(db)
+    copy.execute("BEGIN")
+    _make_current(copy, path)
+    copy.execute("COMMIT")
+    return copy
+
+
+def _log(path: Path) -> Path:
+    return Path(f"{path.resolve()}-wal")
 
 
 @contextmanager
@@ -91,22 +117,15 @@ def _reader(path: Path) -> Iterator[Db]:
     """SQLite makes a log even to read. In a read-only folder it can't, and beside a read-only file it leaves
     one that stops later writers. So an idle read-only index is read without locks, and watched for change.
     """
-    before, log = path.stat().st_mtime_ns, Path(f"{path.resolve()}-wal")
-    unlocked = is_read_only(path) and not log.exists()
+    before = path.stat().st_mtime_ns
+    unlocked = is_read_only(path) and not _log(path).exists()
     try:
-        with closing(_connect(path, immutable=unlocked)) as db:
+        with closing(schema.connect(path, immutable=unlocked)) as db:
+            db.execute("BEGIN")
             yield db
     finally:
         if unlocked and path.stat().st_mtime_ns != before:
             raise Unavailable(f"the index {path} changed while it was being read; try again")
-
-
-def _connect(path: Path | None, *, immutable: bool = False) -> Db:
-    address = f"{path.absolute().as_uri()}?immutable={immutable:d}" if path else ":memory:"
-    db = sqlite3.connect(address, uri=True, isolation_level=None, timeout=30)
-    db.row_factory = sqlite3.Row
-    db.execute("PRAGMA temp_store = MEMORY")
-    return db
 
 
 def _take_turn(db: Db) -> None:
@@ -124,24 +143,25 @@ def _take_turn(db: Db) -> None:
             time.sleep(0.01)
 
 
-def _has_schema(db: Db, path: Path) -> bool:
-    application, version = (db.execute(f"PRAGMA {name}").fetchone()[0] for name in _STAMP)
-    if version > SCHEMA_VERSION and application == APPLICATION_ID:
+def _version(db: Db, path: Path) -> int:
+    """0 for an empty file."""
+    application, version = (
+        db.execute(f"PRAGMA {name}").fetchone()[0] for name in ("application_id", "user_version")
+    )
+    if application != APPLICATION_ID:
+        if db.execute("SELECT 1 FROM sqlite_master").fetchone():
+            raise Unavailable(f"{path} is another program's database, not a Ridgeline index")
+        return 0
+    if version > SCHEMA_VERSION:
         raise Unavailable(
             f"{path} has schema version {version}, newer than this Ridgeline's {SCHEMA_VERSION}; "
             "upgrade Ridgeline"
         )
-    if application != APPLICATION_ID and db.execute("SELECT 1 FROM sqlite_master").fetchone():
-        raise Unavailable(f"{path} is another program's database, not a Ridgeline index")
-    return application == APPLICATION_ID
-
-
-def _create_schema(db: Db) -> None:
-    # Statement by statement: `executescript` would commit first.
-    for statement in resources.files(__package__).joinpath("schema.sql").read_text().split(";\n"):
-        db.execute(statement)
-    for name, value in _STAMP.items():
-        db.execute(f"PRAGMA {name} = {value}")
+    if version < 1:
+        raise sqlite3.DatabaseError(f"its schema version is {version}")
+    if version == SCHEMA_VERSION:
+        schema.check_columns(db)
+    return version
 
 
 @contextmanager
@@ -151,18 +171,11 @@ def _explained(path: Path) -> Iterator[None]:
     try:
         yield
     except (sqlite3.DatabaseError, UnicodeDecodeError) as error:
-        # Without SQLite's code, it came from lookup.py or from stored text that isn't UTF-8.
+        # Without SQLite's code, it came from one of our checks or from stored text that isn't UTF-8.
         code = getattr(error, "sqlite_errorname", "SQLITE_CORRUPT")
         if code.startswith("SQLITE_CORRUPT") and not isinstance(error, sqlite3.ProgrammingError):
-            advice = "restore a copy, or import an export into a new file"
+            advice = "try `ridgeline index rebuild`, or else `ridgeline index restore` a backup"
             raise Unavailable(f"the index {path} is damaged ({error!s:.100}); {advice}") from None
         needs = f" (this is SQLite {sqlite3.sqlite_version}; the index needs {_NEEDS})"
         lacking = re.match("no such (module|function|table: json_each)", str(error))
         raise Unavailable(f"can't use the index {path}: {error}{needs * bool(lacking)}") from None
-
-
-def check_structure(db: Db) -> None:
-    """Reads the whole file."""
-    db.execute(_LARGE_CACHE)
-    if (finding := db.execute("PRAGMA integrity_check(1)").fetchone()[0]) != "ok":
-        raise sqlite3.DatabaseError(finding.splitlines()[-1])

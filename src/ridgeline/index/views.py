@@ -1,14 +1,14 @@
 """What queries return: the command line's `--json`, the API's responses and the pages' data alike."""
 
 import json
-import sqlite3
 from collections.abc import Iterable, Iterator
 from datetime import UTC, datetime, timedelta
-from typing import TypedDict
+from operator import itemgetter
+from typing import Any, TypedDict
 
 from .digests import Json, dumps, timestamp
 from .lookup import intact
-from .store import Db
+from .schema import Db, checked, columns
 
 STALE_AFTER = timedelta(days=180)
 PAGE_SIZE = 50
@@ -171,20 +171,26 @@ def runs(db: Db, ids: Iterable[int]) -> Iterator[Run]:
     stale_before = timestamp(datetime.now(UTC) - STALE_AFTER)
     # CROSS JOIN fixes the order of SQLite's loops, and so of the rows, with nothing to sort.
     query = """
-        SELECT digest, uid, comparison_key, grp, rank, status, exclusions, metric, runs.value, low, high,
-               evidence, observed, labels, source,
-               (SELECT min(value) FROM runs other WHERE other.grp = runs.grp AND rank IS NOT NULL)
-        FROM json_each(?) AS wanted CROSS JOIN runs ON runs.id = wanted.value"""
-    wanted = list(ids)
+        SELECT runs.*, boards.* FROM json_each(?) AS wanted
+        CROSS JOIN runs ON runs.id = wanted.value CROSS JOIN boards ON boards.grp = runs.grp"""
+    wanted, names = list(ids), columns()
+    # By position: looking columns up by name is a search each time.
+    listed, best = itemgetter(*map(names["runs"].index, _LISTED)), names["boards"].index("best")
+    width = len(names["runs"])
     with intact():
         for _, row in zip(wanted, db.execute(query, [dumps(wanted)]), strict=True):
-            yield _run(row, stale_before)
+            yield _run(listed(checked(row[:width])), checked(row[width:])[best], stale_before)
 
 
-def _run(row: sqlite3.Row, stale_before: str) -> Run:
-    # By position: looking columns up by name is a search each time.
-    digest, uid, key, group, rank, status, exclusions, metric, value, low, high, *rest = row
-    evidence, observed, label_text, source, best = rest
+_LISTED = (
+    *("digest", "uid", "comparison_key", "grp", "rank", "status", "exclusions", "metric", "value", "low"),
+    *("high", "evidence", "observed", "labels", "source"),
+)
+
+
+def _run(values: tuple[Any, ...], best: float | None, stale_before: str) -> Run:
+    digest, uid, key, group, rank, status, exclusions, metric, value, low, high, *rest = values
+    evidence, observed, label_text, source = rest
     labels = json.loads(label_text)
     return {
         "digest": digest,

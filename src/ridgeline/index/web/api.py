@@ -68,7 +68,7 @@ def artifact(request: Request, digest: str) -> Json:
     with store.reading(request.app.state.db) as db:
         if body := lookup.load_body(db, "artifacts", digest):
             return body
-    raise store.NotFound(f"no artifact {digest!r:.80} in the index")
+    raise lookup.NotFound(f"no artifact {digest!r:.80} in the index")
 
 
 @router.post("/runs/{run}/attestations", status_code=201)

@@ -13,7 +13,7 @@ from fastapi.responses import JSONResponse
 from fastapi.staticfiles import StaticFiles
 from starlette.exceptions import HTTPException
 
-from .. import display, store
+from .. import display, lookup, store
 from . import api, pages
 from .guard import Access, Guard
 
@@ -39,7 +39,7 @@ def _explain(request: Request, error: Exception) -> Response:
             first = error.errors()[0]
             status, message = 422, f"{'.'.join(map(str, first['loc'][1:])) or 'body'}: {first['msg']}"
         case _:
-            status, message = {store.NotFound: 404, store.Unavailable: 503}.get(type(error), 400), str(error)  # type: ignore[arg-type]
+            status, message = {lookup.NotFound: 404, store.Unavailable: 503}.get(type(error), 400), str(error)  # type: ignore[arg-type]
     message = display.printable(message)
     headers = getattr(error, "headers", None)
     if request.url.path.startswith("/api/"):
