@@ -132,3 +132,18 @@ def test_a_visit(browser, site, index, width):
 
     assert ([url for url in requests if not url.startswith(f"{site}/")], problems) == ([], [])
     page.close()
+
+
+def test_the_text_of_a_run_page_imports(browser, site, index, other):
+    ours, _ = evaluate(index)
+    index("retract", ours, "--reason", "warm cache")
+    with browser.new_page() as page:
+        page.goto(f"{site}/runs/{ours}")
+        page.get_by_text("Show manifest").click()
+        page.keyboard.press("Control+A")
+        other.add(page.evaluate("getSelection().toString()"))
+    shown, copied = index.json("show", ours), other.json("show", ours)
+    for key in ("implementation", "operation", "workload", "latencyNs", "group", "exclusions"):
+        assert copied[key] == shown[key]
+    assert copied["savedPage"]["comparisonKey"] == shown["comparisonKey"]
+    assert copied["corrections"][0]["reason"] == "warm cache"

@@ -104,6 +104,24 @@ def test_a_damaged_record_is_not_shown(index, sound, damage):
     assert answers(index, sound.runs()).items() < answers(sound, sound.runs()).items()
 
 
+@pytest.mark.parametrize(
+    "name", ["runs_by_group", "records", "runs_by_name", "corrections_by_group", "notes_by_run"]
+)
+def test_a_row_that_an_sql_index_has_lost_is_missed(index, sound, name):
+    runs = sound.runs()
+    [(page,)], [(size,)] = (
+        sql(index, query)
+        for query in (f"SELECT rootpage FROM sqlite_master WHERE name = '{name}'", "PRAGMA page_size")
+    )
+    data = bytearray(index.db.read_bytes())
+    data[(page - 1) * size + 4] -= 1  # the page's count of entries
+    index.db.write_bytes(data)
+    if name == "runs_by_name":
+        assert "is damaged" in index.error("runs")
+    else:
+        assert answers(index, runs).items() < answers(sound, runs).items()
+
+
 def test_a_list_is_checked_too(index):
     sql(index, "UPDATE runs SET labels = replace(labels, 'fused', 'fuses')")
     assert "is damaged" in index.error("runs")

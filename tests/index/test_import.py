@@ -114,7 +114,7 @@ def test_a_page_joins_its_group_and_gets_its_key_when_the_workload_arrives(index
 
 def test_a_page_may_be_indented_with_no_break_spaces(index, submission):
     triple = submission["runs"][0]
-    index.add(page(triple).replace("  ", "\xa0 "))
+    index.add(page(triple).replace("  ", "\xa0 ").replace('": ', '":\xa0'))
     assert list(index.runs()) == [digest(triple)]
 
 
@@ -240,6 +240,7 @@ LAUGHS = "a0: &a0 [x]\n" + "".join(f"a{n + 1}: &a{n + 1} [{f'*a{n}, ' * 9}x]\n" 
         (gzip.compress(b"{}", mtime=0)[:-8] + bytes(8), "damaged gzip data"),
         (zstd.compress(b"{}") + b"not a frame", "damaged Zstandard data"),
         ("<!doctype html><p>Sign in", "not a run's page"),
+        ('// mine\n{"runs": []}', "starts with a comment"),
         ("hello", "not a manifest, submission"),
         ('{"runs": [\n1,,]}', "line 2, column 3: not valid JSON"),
         (b"title: caf\xe9 noir", "not UTF-8 text at byte 10"),
@@ -268,6 +269,12 @@ def test_size_limits_apply_after_decompression(index, monkeypatch):
     assert "larger than" in index.refuses(b" " * 2**21)
     assert "line 2: a JSON document may be at most" in index.refuses(lines([trace(), [0] * 1000]))
     assert index.add(lines(trace(solution=f"s{number}") for number in range(9)))["added"]["runs"] == 9
+
+
+def test_an_export_may_be_one_array(index, other, submission):
+    index.add(submission)
+    other.add(index.export())
+    assert other.runs() == index.runs()
 
 
 def test_exports_may_be_joined_with_other_files(index, other, submission):

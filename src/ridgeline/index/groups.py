@@ -1,10 +1,12 @@
 """A comparison group: its leaderboard and its record history."""
 
 import sqlite3
+from itertools import pairwise
+from typing import NamedTuple
 
 from . import views
 from .headroom import headroom
-from .lookup import NotFound, board, related, select
+from .lookup import NotFound, board, find_run, related, select
 from .ranking import POLICY
 from .schema import Db, checked
 
@@ -18,13 +20,22 @@ def _first(db: Db, name: str) -> sqlite3.Row:
     raise NotFound(f"no comparison group {name!r:.80} in the index")
 
 
+def _numbered(db: Db, group: str, column: str, numbers: range) -> list[sqlite3.Row]:
+    """The group's runs with these positions, or record numbers. A gap among them means damage."""
+    query = f"SELECT * FROM runs WHERE grp = ? AND {column} >= ? AND {column} < ? ORDER BY {column}"
+    rows = list(map(checked, db.execute(query, [group, numbers.start, numbers.stop])))
+    if [(row["grp"], row[column]) for row in rows] != [(group, number) for number in numbers]:
+        raise sqlite3.DatabaseError(f"the group {group} has lost a run")
+    return rows
+
+
 def leaderboard(db: Db, name: str, page: int = 1, size: int = views.PAGE_SIZE) -> views.Leaderboard:
     """Best first, then the excluded runs."""
     row = _first(db, name)
     group = row["grp"]
     totals = board(db, group)
-    query = "SELECT id FROM runs WHERE grp = ? AND position > ? ORDER BY position LIMIT ?"
-    ids = [run_id for (run_id,) in db.execute(query, [group, (page - 1) * size, size])]
+    positions = range(1, totals["total"] + 1)[(page - 1) * size : page * size]
+    ids = [member["id"] for member in _numbered(db, group, "position", positions)]
     first, *runs = views.runs(db, [row["id"], *ids])
     parts = related(db, row["digest"])
     best = views.latency_ns(row["metric"], first["value"]) if first["rank"] else None
@@ -43,39 +54,43 @@ def leaderboard(db: Db, name: str, page: int = 1, size: int = views.PAGE_SIZE) -
     }
 
 
+class _Event(NamedTuple):
+    cause: str
+    at: str
+    run: sqlite3.Row
+    previous: str | None
+    improvement: float | None = None
+
+
+def _time(run: sqlite3.Row) -> str:
+    return f"{run['observed'][:23]}Z"
+
+
 def history(db: Db, name: str, page: int = 1, size: int = views.PAGE_SIZE) -> views.History:
     """Record events, newest first."""
     group = _first(db, name)["grp"]
-    query = """
-        SELECT 'new_run' AS cause, substr(observed, 1, 23) || 'Z' AS at, id, record, NULL AS previous
-        FROM runs WHERE grp = :group AND record > :low AND record <= :high
-        UNION ALL
-        SELECT 'retraction', at, id, NULL, run FROM corrections JOIN runs ON digest = successor
-        WHERE corrections.grp = :group AND action = 'retract'
-        ORDER BY at DESC, record DESC, previous LIMIT :size OFFSET :skip"""
     records = board(db, group)["records"]
-    retractions = len(
-        select(db, "corrections", "grp = ? AND action = 'retract' AND successor NOT NULL", group)
-    )
+    retractions = [
+        _Event("retraction", entry["at"], find_run(db, entry["successor"]), entry["run"])
+        for entry in select(db, "corrections", "grp = ?", group)
+        if entry["action"] == "retract" and entry["successor"]
+    ]
     # Records are numbered in time order, so only a window of them can be on this page.
     start = (page - 1) * size
-    passed = max(start - retractions, 0)
-    window = {"high": records - passed, "low": records - start - size, "skip": start - passed}
-    rows = db.execute(query, {"group": group, "size": size, **window}).fetchall()
-    events: list[views.RecordEvent] = []
-    for row, run in zip(rows, views.runs(db, [row["id"] for row in rows]), strict=True):
-        previous, improvement = row["previous"], None
-        earlier = "SELECT * FROM runs WHERE grp = ? AND record = ? - 1"
-        if before := db.execute(earlier, [group, row["record"]]).fetchone():
-            share = views.ratio(run["value"], checked(before)["value"])
-            previous, improvement = before["digest"], share and 1 - share
-        events.append(
-            {
-                "cause": row["cause"],
-                "at": row["at"],
-                "run": run,
-                "previous": previous,
-                "improvement": improvement,
-            }
+    passed = max(start - len(retractions), 0)
+    low = max(records - start - size, 0)
+    holders = _numbered(db, group, "record", range(max(low, 1), records - passed + 1))
+    found = [_Event("new_run", _time(first), first, None) for first in holders[:1] if not low]
+    for before, holder in pairwise(holders):
+        share = views.ratio(holder["value"], before["value"])
+        found.append(_Event("new_run", _time(holder), holder, before["digest"], share and 1 - share))
+    # The sort is stable: of events at one time, later records come first, and retractions last.
+    found = found[::-1] + sorted(retractions, key=lambda event: event.previous or "")
+    found = sorted(found, key=lambda event: event.at, reverse=True)[start - passed :][:size]
+    events: list[views.RecordEvent] = [
+        {"cause": cause, "at": at, "run": run, "previous": previous, "improvement": improvement}
+        for (cause, at, _, previous, improvement), run in zip(
+            found, views.runs(db, [event.run["id"] for event in found]), strict=True
         )
-    return {**views.paged(records + retractions, page, size), "events": events}
+    ]
+    return {**views.paged(records + len(retractions), page, size), "events": events}

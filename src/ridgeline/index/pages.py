@@ -27,6 +27,7 @@ _CAPTIONS: dict[str, dict[str, str | None]] = {
 _SECTIONS = {*_CAPTIONS, "Correctness", "Measurements", "Canonical manifest"}
 _HEADING = re.compile(r"(?:^|[\r\n])[^\S\r\n]*Canonical manifest[^\S\r\n]*(?:$|[\r\n])")
 _DIGEST = re.compile("sha256:[0-9a-f]+")
+_STRING_OR_SPACE = re.compile(r'("(?:[^"\\\n]|\\.)*+"?)|\xa0')
 _DATE = "[0-9]{4}-[0-9]{2}-[0-9]{2}"
 _UNRANKED = re.compile(r"Not (?:ranked|eligible to rank):(.*)")
 # "Retracted 2026-08-25: why", or ours: "Superseded by 0123456789ab on 2026-08-25 (who): why".
@@ -42,11 +43,12 @@ def is_page(content: str) -> bool:
 
 
 def read_page(bundle: Bundle, content: str) -> None:
-    content = re.sub("(?m)^[ \xa0]+", "", content)  # browsers copy indentation as no-break spaces
     heading = _HEADING.search(content)
     start = content.find("{", heading.end()) if heading else -1
     if start < 0:
         raise ValueError('the page lacks its manifest; open "Show manifest" before saving it')
+    # Browsers copy spaces as no-break ones. Inside a string, one may be part of what was hashed.
+    content = content[:start] + _STRING_OR_SPACE.sub(lambda found: found[1] or " ", content[start:])
     with located("the page's manifest is not valid JSON"):
         triple, end = json_value(content, start)
     if _HEADING.search(content, end):

@@ -49,6 +49,8 @@ def read_content(bundle: Bundle, content: str) -> None:
                 raise ValueError(
                     f"line {error.lineno}, column {error.colno}: not valid JSON: {error.msg}"
                 ) from None
+    if re.match(r"\s*(//|/\*|```)", content) and not is_page(content):
+        raise ValueError("it starts with a comment or code fence, which neither JSON nor YAML has")
     if is_html(content):
         if len(content) > MAX_DOCUMENT_CHARS or not is_page(content := visible_text(content)):
             raise ValueError("HTML, but not a run's page")
@@ -70,8 +72,9 @@ def _read_json(bundle: Bundle, content: str) -> None:
 
     def export_rows() -> Iterator[tuple[int, Any]]:
         for line, value in chain(start, values):
-            if isinstance(value, dict) and "table" in value:
-                yield line, value
+            rows = value if isinstance(value, list) and value else [value]  # `jq -s` makes one array
+            if isinstance(rows[0], dict) and "table" in rows[0]:
+                yield from ((line, row) for row in rows)
             else:
                 with located(f"line {line}" if len(start) > 1 else ""):
                     _add(bundle, value)

@@ -1,6 +1,7 @@
 """Finds runs by words, axis bindings (`tokens=2048`, `case:tokens=2048`) and filters (`gpu:B200`)."""
 
 import re
+import sqlite3
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Literal
@@ -116,9 +117,10 @@ def _find(db: Db, query: Query, order: Order, limit: int = -1, offset: int = 0) 
     else:
         source = f"NOT INDEXED WHERE {matching}"
     select = f"SELECT id FROM runs {source} ORDER BY {columns} LIMIT :limit OFFSET :offset"
-    return total, [
-        row[0] for row in db.execute(select, {"matches": matches, "limit": limit, "offset": offset})
-    ]
+    ids = [row[0] for row in db.execute(select, {"matches": matches, "limit": limit, "offset": offset})]
+    if len(set(ids)) != len(range(total)[offset : None if limit < 0 else offset + limit]):
+        raise sqlite3.DatabaseError("a list of its runs is incomplete")
+    return total, ids
 
 
 def every(db: Db, text: str, order: Order = "name") -> Iterator[views.Run]:
