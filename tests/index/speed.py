@@ -83,9 +83,12 @@ def main(db):
             server.terminate()
     pair = first["digest"][7:19], second["digest"][7:19]
     queries = ["--help"], ["runs"], ["runs", "gpu:B200"], ["show", pair[0]], ["compare", *pair]
-    for arguments in (*queries, ["runs", "--json"], ["runs", "--limit", str(RUNS)], ["export", "-o", "-"]):
+    for arguments in (*queries, ["runs", "--json"], ["runs", "--limit", str(RUNS)]):
         call = partial(command, *arguments, *["--db", db] * (arguments != ["--help"]))
         print(f"{milliseconds(call, 3):8.0f} ms  {' '.join(arguments)}")
+    with tempfile.TemporaryDirectory() as folder:
+        for arguments in (["export", "-o", "-"], ["backup", "-o", Path(folder, "backup.db")], ["check"]):
+            print(f"{milliseconds(partial(command, *arguments, '--db', db), 1):8.0f} ms  {arguments[0]}")
 
 
 if __name__ == "__main__":

@@ -36,7 +36,7 @@ _ONLY_BACKUPS = "Only `ridgeline index backup` keeps the evidence levels verifie
 
 
 def _pause_collector(context: typer.Context) -> None:
-    """While a large file is read, it would keep scanning millions of objects, none in a cycle."""
+    """Over a whole large file or index, it would keep scanning millions of objects, none in a cycle."""
     gc.disable()
     context.call_on_close(gc.enable)
 
@@ -222,22 +222,24 @@ def restore(
 
 
 @app.command()
-def check(db: Db = None) -> None:
+def check(context: typer.Context, db: Db = None) -> None:
     """Read the whole index for damage, and check that its lists and ranks follow from its records."""
     with _errors():
         from ..index import display, repair, search, store
 
+        _pause_collector(context)
         with store.reading(store.existing(db)) as connection:
             repair.check(connection)
             print(f"The index is sound: {display.counted(search.count(connection), 'runs')}.")
 
 
 @app.command()
-def rebuild(db: Db = None) -> None:
+def rebuild(context: typer.Context, db: Db = None) -> None:
     """Derive the lists, ranks and search terms afresh from the records."""
     with _errors():
         from ..index import repair, store
 
+        _pause_collector(context)
         with store.writing(store.existing(db)) as connection:
             repair.rebuild(connection)
             repair.verify(connection)
