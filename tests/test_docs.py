@@ -1,7 +1,9 @@
 """The manual's examples run, its links lead somewhere, and it names every command and option."""
 
 import re
+import sys
 from pathlib import Path
+from types import ModuleType
 
 import pytest
 import typer.main
@@ -19,9 +21,10 @@ def examples(page):
 @pytest.mark.parametrize("page", [page for page in PAGES if examples(page)], ids=lambda page: page.name)
 def test_examples_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    namespace = {"__name__": "example"}
+    module = ModuleType("example")
+    monkeypatch.setitem(sys.modules, "example", module)  # torch.compile imports a function's module
     for number, source in enumerate(examples(page), 1):
-        exec(compile(source, f"{page.name}, example {number}", "exec"), namespace)
+        exec(compile(source, f"{page.name}, example {number}", "exec"), vars(module))
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
