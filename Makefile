@@ -9,6 +9,9 @@ BIN := $(VENV)/bin
 PINS := pyproject.toml $(wildcard requirements-*.txt)
 PYTEST := -m pytest -q --numprocesses auto --maxprocesses 8 --dist worksteal
 HAS_TRITON := -c 'import importlib.util as u, sys; sys.exit(not u.find_spec("triton"))'
+QUICK := tests/ops tests/gpu tests/harness tests/suites tests/index tests/test_imports.py \
+	tests/eval/test_compare.py tests/eval/test_files.py tests/eval/test_inputs.py tests/models/test_families.py
+NOT_QUICK := tests/ops/test_torch_library.py tests/index/test_browser.py tests/index/test_store.py
 require_python = $(1) -c 'import sys; sys.exit(sys.version_info < (3, 14) and "Needs Python 3.14 or later: $(2)")'
 
 .DELETE_ON_ERROR:
@@ -27,6 +30,9 @@ test: env ## Run every test that this machine can
 ifeq ($(ARGS),)
 	@$(MAKE) --no-print-directory test-compile
 endif
+
+test-quick: env ## Run the quick tests of every part, in about a minute
+	$(BIN)/python $(PYTEST) --backend cpu $(QUICK) $(addprefix --ignore ,$(NOT_QUICK)) $(ARGS)
 
 test-interpreter: env ## Run only the Triton kernels, in the interpreter
 	$(BIN)/python $(PYTEST) --backend interpreter -k interpreter tests/ops tests/gpu tests/support $(ARGS)

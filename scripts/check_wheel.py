@@ -1,6 +1,6 @@
-"""Build the wheel, install it away from the checkout, run a benchmark, and find its result on a served page.
+"""Install the wheel away from the checkout, then run a benchmark, an evaluation and the index from it.
 
-The new environment borrows its dependencies from the one that runs this script, but not Ridgeline itself.
+Its environment has this Python and only what the wheel asks for, at the versions that `make` pins.
 """
 
 import os
@@ -8,7 +8,6 @@ import re
 import shutil
 import subprocess
 import sys
-import sysconfig
 import tempfile
 import urllib.request
 import venv
@@ -16,16 +15,15 @@ import zipfile
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
-PIP = [sys.executable, "-m", "pip", "--quiet"]
 
 
-def build(folder: Path) -> Path:
+def build(pip: Path, folder: Path) -> Path:
     """Builds from a copy, since a leftover build folder could hide a missing file."""
     tracked = subprocess.check_output(["git", "ls-files"], cwd=ROOT, text=True).splitlines()
     for name in tracked:
         (folder / "source" / name).parent.mkdir(parents=True, exist_ok=True)
         shutil.copy(ROOT / name, folder / "source" / name)
-    subprocess.check_call([*PIP, "wheel", "--no-deps", "--wheel-dir", folder, folder / "source"])
+    subprocess.check_call([pip, "wheel", "--quiet", "--no-deps", "--wheel-dir", folder, folder / "source"])
     (wheel,) = folder.glob("*.whl")
     wanted = {name.removeprefix("src/") for name in tracked if name.startswith("src/")}
     if missing := wanted - set(zipfile.ZipFile(wheel).namelist()):
@@ -34,12 +32,17 @@ def build(folder: Path) -> Path:
     return wheel
 
 
-def install(wheel: Path, environment: Path) -> Path:
-    venv.create(environment, symlinks=True)
-    subprocess.check_call([*PIP, "--python", environment / "bin" / "python", "install", "--no-deps", wheel])
-    (packages,) = environment.glob("lib/*/site-packages")
-    (packages / "dependencies.pth").write_text(sysconfig.get_path("purelib"))
-    return environment / "bin" / "ridgeline"
+def install(folder: Path) -> Path:
+    """Returns the `ridgeline` command."""
+    venv.create(folder / "environment", symlinks=True, with_pip=True)
+    pip, pins = folder / "environment" / "bin" / "pip", folder / "pins.txt"
+    lists = (ROOT / f"requirements-{name}.txt" for name in ("bench", "dev"))
+    pins.write_text(
+        "\n".join(line for path in lists for line in path.read_text().split("\n") if "==" in line)
+    )
+    options = ["--quiet", "--only-binary=:all:", "--no-compile", "--constraint", str(pins)]
+    subprocess.check_call([pip, "install", *options, build(pip, folder)])
+    return pip.with_name("ridgeline")
 
 
 def fetch_runs(command: Path) -> str:
@@ -62,11 +65,14 @@ def main() -> None:
         os.chdir(folder)
         os.environ.pop("PYTHONPATH", None)
         os.environ["RIDGELINE_DB"] = str(folder / "index.sqlite")
-        command = install(build(folder), folder / "environment")
+        command = install(folder)
         subprocess.check_call([command, "bench", "qkv", "--case", "1x131", "--device", "cpu"])
-        if "qkv" not in fetch_runs(command):
-            sys.exit("The served index doesn't show the run")
-    print("The wheel works.")
+        problem = shutil.copytree(ROOT / "examples" / "problems" / "swiglu", folder / "problem")
+        subprocess.check_call([command, "eval", problem, "--device", "cpu"])
+        page = fetch_runs(command)
+        if missing := [run for run in ("qkv", "swiglu") if run not in page]:
+            sys.exit(f"The served index doesn't show {' or '.join(missing)}")
+    print(f"The wheel works on Python {sys.version.split()[0]}.")
 
 
 if __name__ == "__main__":
