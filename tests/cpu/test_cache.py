@@ -66,10 +66,11 @@ def test_a_read_only_install_and_an_unwritable_cache_still_work(install, tmp_pat
         (numba, "__version__", "99"),
         (llvmlite, "__version__", "99"),
         (cache.sys, "version", "99"),
+        (numba.config, "DEBUGINFO_DEFAULT", 1),
         (host, "CPU_NAME", "another"),
         (host, "FEATURES", host.FEATURES | {"another"}),
     ],
-    ids=["numba", "llvmlite", "python", "processor", "features"],
+    ids=["numba", "llvmlite", "python", "debugging", "processor", "features"],
 )
 def test_an_upgrade_or_another_processor_gets_its_own_code(monkeypatch, owner, name, value):
     before = cache._digest()

@@ -51,7 +51,7 @@ def test_code_that_the_key_does_not_cover_is_not_cached(fill):
     assert fill("outsider", 2) == 2
 
 
-WITHOUT_JIT = """
+MERGE = """
 import numba, torch, ridgeline
 ones, lse = torch.ones(1, 1, 16), torch.zeros(1, 1)
 print(ridgeline.merge_attention(ones, lse, 3 * ones, lse)[0].mean().item())
@@ -60,5 +60,11 @@ print(type(numba.njit(lambda: 0)).__name__)
 
 
 def test_disabling_numbas_jit_affects_only_the_users_functions(tmp_path):
-    printed = run_python("-c", WITHOUT_JIT, NUMBA_DISABLE_JIT=1, RIDGELINE_CACHE=tmp_path)
+    printed = run_python("-c", MERGE, NUMBA_DISABLE_JIT=1, RIDGELINE_CACHE=tmp_path)
     assert printed.split() == ["2.0", "function"]
+
+
+def test_unoptimised_code_without_avx_runs_in_a_second_process_too(tmp_path):
+    for _ in range(2):
+        printed = run_python("-c", MERGE, NUMBA_OPT=0, NUMBA_ENABLE_AVX=0, RIDGELINE_CACHE=tmp_path)
+        assert printed.split()[0] == "2.0"

@@ -19,6 +19,7 @@ from . import host
 
 PACKAGE = Path(__file__).parents[2]
 CHECKSUM_BYTES = hashlib.sha256().digest_size
+NUMBA_SETTINGS = ("OPT", "DEBUGINFO_DEFAULT", "BOUNDSCHECK", "LOOP_VECTORIZE", "SLP_VECTORIZE")
 
 
 def _find_sources() -> list[Path]:
@@ -31,7 +32,8 @@ def _digest() -> str:
     digest = hashlib.sha256()
     for path in _find_sources():
         digest.update(os.fsencode(path.relative_to(PACKAGE)) + hashlib.sha256(path.read_bytes()).digest())
-    toolchain = (numba.__version__, llvmlite.__version__, sys.version, numba.config.OPT)
+    settings = [getattr(numba.config, name) for name in NUMBA_SETTINGS]
+    toolchain = (numba.__version__, llvmlite.__version__, sys.version, settings)
     digest.update(repr((toolchain, sys.platform, host.CPU_NAME, sorted(host.FEATURES))).encode())
     return digest.hexdigest()[:24]
 

@@ -102,7 +102,8 @@ class Routine:
             self._code = cache.read(self.symbol)
         if self._code is None:
             self._code = self._compile()
-            if self._is_cached:
+            # Under `NUMBA_OPT=0` the code still calls Numba's helpers, which only compiling loads.
+            if self._is_cached and b"numba_" not in self._code:
                 cache.write(self.symbol, self._code)
         return self._code
 

@@ -3,6 +3,7 @@
 import llvmlite.binding as llvm
 import numba
 import torch
+from numba.core.codegen import get_host_cpu_features
 
 
 def _target() -> tuple[str, frozenset[str]]:
@@ -10,7 +11,7 @@ def _target() -> tuple[str, frozenset[str]]:
     name = numba.config.CPU_NAME or llvm.get_host_cpu_name()
     flags = numba.config.CPU_FEATURES
     if flags is None:
-        flags = llvm.get_host_cpu_features().flatten()
+        flags = get_host_cpu_features()
     features = {flag[1:] for flag in flags.split(",") if flag.startswith("+")}
     if "avx512f" in features and torch.backends.cpu.get_cpu_capability() != "AVX512":
         return "haswell", frozenset(features & {"avx", "avx2", "fma", "f16c", "bmi", "bmi2"})
