@@ -1,15 +1,12 @@
 """Keeps the choice of our attention with the one model that made it, in this process and the next."""
 
 import copy
-import pkgutil
 from typing import Any
 
 from torch import nn
 from transformers import PreTrainedConfig
 
-from . import attention
-
-FIELD = "_attn_implementation_internal"
+from .attention import NAME
 
 
 def unshare(model: nn.Module) -> None:
@@ -20,20 +17,22 @@ def unshare(model: nn.Module) -> None:
         vars(module).update({name: copy.deepcopy(config, copies) for name, config in held.items()})
 
 
-class _ImportingName(str):
-    """Our attention's name. Unpickling it imports this package, which registers the name."""
+def unpickled(state: dict[str, Any]) -> dict[str, Any]:
+    """A pickle that names this function imports the package, which registers our attention."""
+    return state
 
+
+class _ImportingState(dict[str, Any]):
     def __reduce__(self) -> tuple[Any, ...]:
-        return pkgutil.resolve_name, (f"{attention.__name__}:NAME",)
+        return unpickled, (dict(self),)
 
 
 def import_on_unpickling() -> None:
-    """A pickled model may hold nothing of ours but that name, which Transformers sets with no hook."""
+    """A pickled model may hold nothing of ours but the attention's name, which is set with no hook."""
     stock: Any = PreTrainedConfig.__getstate__
 
     def get_state(config: PreTrainedConfig) -> Any:
         state = stock(config)
-        is_ours = vars(config).get(FIELD) == attention.NAME
-        return state | {FIELD: _ImportingName(attention.NAME)} if is_ours else state
+        return _ImportingState(state) if getattr(config, "_attn_implementation", None) == NAME else state
 
     PreTrainedConfig.__getstate__ = get_state  # type: ignore[assignment, method-assign]
