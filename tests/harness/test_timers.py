@@ -10,6 +10,7 @@ from ridgeline.harness.check import Mismatch
 from ridgeline.harness.gpu_timer import Eager, GpuTimer
 from ridgeline.harness.timer import CpuTimer
 from ridgeline.harness.trace import Event
+from ridgeline.harness.tracer import Tracer
 
 
 def cpu_samples(costs_us, **options):
@@ -86,8 +87,18 @@ def test_lost_events_never_shift_samples():
             assert sum(len(set(samples)) - 1 for samples in kept) <= (count == per_round)
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-def test_the_gpu_timer_attributes_kernels_to_their_calls():
+@pytest.mark.backends("cuda")
+def test_the_gpu_timer_checks_and_times_without_cupti(backend, monkeypatch):
+    monkeypatch.setattr(Tracer, "start", lambda self: None)
+    timer, x = GpuTimer(), torch.ones(1024, device="cuda")
+    timings = timer.measure({"right": lambda: x.neg()[0], "wrong": lambda: (x + x)[0]}, verify=reject_twos)
+    assert timer.description.startswith("CUDA events")
+    assert [timing.status for timing in timings.values()] == ["ok", "wrong"]
+    assert len(timings["right"].samples_us) >= timer.min_rounds
+
+
+@pytest.mark.backends("cuda")
+def test_the_gpu_timer_attributes_kernels_to_their_calls(backend):
     x = torch.ones(1024, device="cuda")
     calls = {
         "one": lambda: x.neg()[0],

@@ -15,6 +15,7 @@ from ..index.bundle import Bundle
 from ..index.digests import Json, digest
 from . import records
 from .device import dtype_name
+from .gpu_timer import BY_EVENTS
 from .problem import Case, Suite
 from .results import CaseResult, Run, Timing, summarize
 
@@ -72,7 +73,9 @@ def record(run: Run, suite: Suite, cases: Sequence[Case], machine: Json, db: Pat
     about = sol.metadata(f"ridgeline {suite.name}", description=suite.note, labels=labels)
     outcomes = _outcomes(cases, results)
     workload = measured.add_suite(bundle, about, operation, outcomes, _CORRECTNESS)
-    shared = records.add_group(bundle, "bench", workload, machine, run.environment["timer"])
+    timer = run.environment["timer"]
+    clock = {"timer": "cuda_events"} if timer.startswith(BY_EVENTS) else {}
+    shared = records.add_group(bundle, "bench", workload, machine, timer, **clock)
     baselines = [_fastest(result.peers.values()) for result in results]
     labels = {"baseline": "fastest peer"} | records.busy_note(run.environment.get("warning"))
 

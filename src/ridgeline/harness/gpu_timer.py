@@ -18,6 +18,9 @@ from .results import Timing
 from .timer import Key, Verify, collector_paused, failure, wall_us
 from .tracer import Tracer
 
+BY_CUPTI = "CUPTI span from first kernel start to last kernel end"
+BY_EVENTS = "CUDA events around each call (CUPTI gave nothing), which adds microseconds to every time"
+
 
 @dataclass
 class Eager:
@@ -37,10 +40,7 @@ class _Staged:
 
 
 class GpuTimer:
-    description = (
-        "CUPTI span from first kernel start to last kernel end, CUDA-graph replay, L2 flushed, "
-        "contenders interleaved, median"
-    )
+    """Where CUPTI gives nothing, as under a debugger or in some containers, it uses CUDA events."""
 
     ATTEMPTS = 3
     HOST_CALLS = 15
@@ -64,7 +64,15 @@ class GpuTimer:
         self._tracer = Tracer(device)
         self._marker = torch.empty(1, dtype=torch.complex64, device=device)
         with torch.cuda.stream(self._stream):
-            self._trace([], 1)  # CUPTI must be running before the first graph is built
+            self._has_cupti = self._start_cupti()  # which must be running before the first graph is built
+        clock = BY_CUPTI if self._has_cupti else BY_EVENTS
+        self.description = f"{clock}, CUDA-graph replay, L2 flushed, contenders interleaved, median"
+
+    def _start_cupti(self) -> bool:
+        try:
+            return any(self._trace([], 1) for _ in range(self.ATTEMPTS))
+        except RuntimeError:
+            return False
 
     def measure(
         self, calls: Mapping[Key, Call], *, verify: Verify[Key] | None = None, ours: Key | None = None
@@ -125,6 +133,22 @@ class GpuTimer:
         return _Staged(launch, cost_us, timing), result if timing.mode == "graph" else returned
 
     def _sample(self, group: Sequence[_Staged], rounds: int) -> None:
+        (self._sample_with_cupti if self._has_cupti else self._sample_with_events)(group, rounds)
+
+    def _sample_with_events(self, group: Sequence[_Staged], rounds: int) -> None:
+        spans = []
+        for staged in [*group] * rounds:
+            start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+            self._tracer.flush_l2()
+            start.record()
+            staged.launch()
+            end.record()
+            spans.append((staged.timing, start, end))
+        torch.cuda.synchronize()
+        for timing, start, end in spans:
+            timing.samples_us.append(start.elapsed_time(end) * 1e3)
+
+    def _sample_with_cupti(self, group: Sequence[_Staged], rounds: int) -> None:
         kept: list[list[list[trace.Event]]] = []
         for _ in range(self.ATTEMPTS):
             kept = trace.split(self._trace([staged.launch for staged in group], rounds), len(group))
@@ -137,7 +161,9 @@ class GpuTimer:
                 timing.kernels = trace.kernel_medians(calls)
             else:
                 timing.status = "error"
-                timing.reason = f"the profiler saw the same kernels in only {len(calls)} of {rounds} calls"
+                timing.reason = (
+                    f"right but untimed: the profiler saw its kernels in only {len(calls)} of {rounds} calls"
+                )
 
     def _trace(self, launches: Sequence[Call], rounds: int) -> list[trace.Event]:
         self._tracer.start()
