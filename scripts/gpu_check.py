@@ -22,8 +22,13 @@ ROOT = Path(__file__).resolve().parents[1]
 # Each suite has a process of its own, since a fault on the device fails every later call in its process.
 SUITES = ["prefill", "mla", "qkv", "routing", "fp8"]
 # Each step's share of the time; what one leaves over goes to those after it.
-SHARES = {"tests": 15, "sanitizer": 8, **dict.fromkeys(SUITES, 5)}
-TESTS = ["tests/ops", "tests/gpu"]
+SHARES = {"tests": 15, "sanitizer": 8, **dict.fromkeys(SUITES, 5), "models": 6, "evaluator": 4}
+TESTS = {
+    "tests": ["tests/ops", "tests/gpu", "tests/harness/test_timers.py"],
+    "sanitizer": ["tests/ops"],
+    "models": ["tests/models"],
+    "evaluator": ["tests/eval/test_cuda.py"],
+}
 GRACE_SECONDS = 8
 MAX_WORKERS = 14
 
@@ -37,7 +42,7 @@ def parse_options() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("steps", nargs="*", metavar="STEP", help=f"{', '.join(SHARES)} (default: all)")
     parser.add_argument("--out", type=Path, default=ROOT / "results" / "gpu-check", help="folder for results")
-    parser.add_argument("--seconds", type=float, default=460, help="limit for all steps together")
+    parser.add_argument("--seconds", type=float, default=570, help="limit for all steps together")
     parser.add_argument(
         "--rehearse",
         action="store_true",
@@ -69,8 +74,8 @@ def query_gpus(fields: str) -> list[str]:
     return subprocess.run(query, capture_output=True, text=True).stdout.splitlines()
 
 
-def pytest_command(options: argparse.Namespace, backend: str, *selection: str) -> list[str]:
-    command = [sys.executable, "-m", "pytest", *TESTS, "--backend", backend, "-k", backend, *selection]
+def pytest_command(options: argparse.Namespace, step: str, backend: str, *selection: str) -> list[str]:
+    command = [sys.executable, "-m", "pytest", *TESTS[step], "--backend", backend, "-k", backend, *selection]
     if importlib.util.find_spec("xdist"):
         # Most of the time goes to compiling kernels, on the host.
         command += ["--numprocesses=auto", f"--maxprocesses={MAX_WORKERS}", "--dist=worksteal"]
@@ -87,22 +92,24 @@ def find_sanitizer() -> str | None:
 def plan(name: str, options: argparse.Namespace) -> Step | str:
     """The step's command, or why it is skipped."""
     device = "cpu" if options.rehearse else "cuda"
-    if name == "tests":
-        return Step(pytest_command(options, device), {})
+    if name == "evaluator" and options.rehearse:
+        return "its tests need a GPU"
+    if name in TESTS and name != "sanitizer":
+        return Step(pytest_command(options, name, device), {})
     if name == "fp8" and not options.rehearse and set(query_gpus("compute_cap")) & {"8.0", "8.6", "8.7"}:
         return "the GPU has no FP8"
     if name in SUITES:
         bench = ["-m", "ridgeline", "bench", name, "--no-record", "--device", device, *options.bench_args]
         return Step([sys.executable, *bench, "--json", str(options.out / f"{name}.json")], {})
     if options.rehearse:
-        return Step(pytest_command(options, "interpreter", "-m", "sanitize"), {})
+        return Step(pytest_command(options, name, "interpreter", "-m", "sanitize"), {})
     if not (sanitizer := find_sanitizer()):
         return "compute-sanitizer is not on PATH or in CUDA_HOME"
     # Libraries probe the driver with calls that may fail, so only memory errors count.
     flags = ["--tool=memcheck", "--error-exitcode=1", "--target-processes=all", "--report-api-errors=no"]
     # Without PyTorch's pool each tensor is its own allocation, whose ends the sanitizer can see.
     unpooled = {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}
-    return Step([sanitizer, *flags, *pytest_command(options, device, "-m", "sanitize")], unpooled)
+    return Step([sanitizer, *flags, *pytest_command(options, name, device, "-m", "sanitize")], unpooled)
 
 
 def stop(process: subprocess.Popen) -> None:

@@ -1,6 +1,7 @@
 """`make gpu-check`, with small programs in place of its steps."""
 
 import importlib.util
+import re
 import sys
 from pathlib import Path
 
@@ -37,3 +38,12 @@ def test_every_suite_that_the_gpu_can_run_is_a_step(script):
     steps = {name: script.plan(name, script.parse_options()) for name in SUITES}
     assert steps.pop("fp8") == "the GPU has no FP8"
     assert all(step.command[3:5] == ["bench", name] for name, step in steps.items())
+
+
+def test_every_test_that_needs_a_gpu_is_in_a_step(script):
+    root = Path(__file__).parents[2]
+    run = [root / path for paths in script.TESTS.values() for path in paths]
+    marks = re.compile(r'backends\([^)]*"cuda"|skipif\(not torch\.cuda\.is_available')
+    needing = [path for path in root.glob("tests/*/test_*.py") if marks.search(path.read_text())]
+    assert needing
+    assert [path for path in needing if not any(map(path.is_relative_to, run))] == []
