@@ -163,7 +163,7 @@ def test_tensors_on_two_devices_are_refused(launches):
 
 
 def test_a_new_table_replaces_kept_plans(launches, tmp_path, monkeypatch):
-    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    monkeypatch.setenv("RIDGELINE_CACHE", str(tmp_path))
     call = Call("qkv", launches)
     (before,) = call.run(call.leaves)
     winner = tables.Choice(

@@ -18,7 +18,7 @@ TUNED = rules.ProductConfig(32, 64, 32, 2, 7)
 
 @pytest.fixture(autouse=True)
 def folders(tmp_path, monkeypatch):
-    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    monkeypatch.setenv("RIDGELINE_CACHE", str(tmp_path / "cache"))
     monkeypatch.setattr(tables, "SHIPPED", tmp_path / "shipped")
     yield
     tables.forget()
@@ -60,7 +60,7 @@ def test_tuning_again_keeps_the_other_entries():
         (lambda text: text.replace('"stages": 7', '"stages": 9'), "checksum"),
         (lambda text: text.replace('"format": 1', '"format": 2'), "format 1, got 2"),
         (lambda text: "{}", "no 'format'"),
-        (lambda text: "[" * 10**5, "recursion"),
+        (lambda text: "[" * 10**6, "recursion|overflow"),
     ],
 )
 def test_a_damaged_table_is_reported_and_not_used(damage, cause):

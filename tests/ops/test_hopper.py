@@ -1,6 +1,8 @@
 """The warp-specialised kernels, forced onto small and awkward inputs that no rule would give them."""
 
+import faulthandler
 import math
+import sys
 from functools import partial
 
 import pytest
@@ -12,6 +14,7 @@ from support.layouts import same_bits
 pytestmark = pytest.mark.backends("interpreter", "cuda")
 both_schedules = pytest.mark.parametrize("take_turns", [False, True])
 
+STUCK_SECONDS = 90
 HEADS = {"heads": (6, 2), "dims": (128, 128)}
 PREFILL_TILE = {"block_m": 128, "block_n": 128, "stages": 2, "tma": True}
 PRODUCT_TILE = {"block_m": 128, "block_n": 128, "stages": 4, "tma": True}
@@ -34,8 +37,17 @@ CASES = {
 
 
 @pytest.fixture
-def forced(backend):
-    from ridgeline.backends.gpu import tables
+def forced(backend, monkeypatch):
+    """Gives a context in which the ops use the Gluon kernels, and fails the test if none was launched."""
+    from ridgeline.backends.gpu import plan, tables
+
+    launch, modules = plan.Plan.launch, []
+
+    def note(self, kernel, *arguments, **options):
+        modules.append(kernel.fn.__module__)
+        launch(self, kernel, *arguments, **options)
+
+    monkeypatch.setattr(plan.Plan, "launch", note)
 
     def force(**settings):
         return tables.intercept(lambda choice: choice.config._replace(hopper=True, **settings))
@@ -46,9 +58,14 @@ def forced(backend):
         with gluon.simulated():
             yield force
     elif torch.cuda.get_device_capability() == (9, 0):
+        # A deadlocked kernel never returns to Python, so only ending the process ends the test.
+        faulthandler.dump_traceback_later(STUCK_SECONDS, exit=True, file=sys.__stderr__)
         yield force
+        torch.cuda.synchronize()
+        faulthandler.cancel_dump_traceback_later()
     else:
         pytest.skip("needs a Hopper GPU")
+    assert any(".hopper" in module for module in modules)
 
 
 def check_repeatedly(backend, call):

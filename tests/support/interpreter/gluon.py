@@ -14,7 +14,7 @@ from unittest import mock
 
 import numpy as np
 import triton
-import triton.experimental
+import triton.experimental.gluon
 import triton.language as tl
 from triton.runtime.interpreter import TensorHandle
 from triton.tools.tensor_descriptor import TensorDescriptor
@@ -196,13 +196,11 @@ def _import_again(package):
         mock.patch.object(triton.experimental, "gluon", modules["triton.experimental.gluon"]),
     ):
         spec.loader.exec_module(copy)
-    return copy
+        return copy.kernels()
 
 
 def simulated():
     """A context in which the Hopper kernels are interpreted."""
     from ridgeline.backends.gpu import hopper
 
-    return mock.patch.multiple(
-        hopper, **{name: getattr(_import_again(hopper), name) for name in hopper.__all__}
-    )
+    return mock.patch.object(hopper, "kernels", return_value=_import_again(hopper))

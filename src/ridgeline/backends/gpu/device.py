@@ -27,6 +27,11 @@ class Gpu(NamedTuple):
         return self.capability >= 90
 
     @property
+    def has_tensor_memory(self) -> bool:
+        """Whether products are summed in tensor memory (tcgen05), as on a Blackwell data-centre chip."""
+        return 100 <= self.capability < 120
+
+    @property
     def overlaps_launches(self) -> bool:
         """Whether a kernel may start before the one it depends on ends (programmatic dependent launch)."""
         return self.capability >= 90

@@ -7,7 +7,11 @@ import triton
 import triton.language as tl
 from triton.tools.tensor_descriptor import TensorDescriptor
 
+from .device import Gpu
 from .operand import Operand
+
+# On Blackwell, some drivers encode a descriptor wrongly if its tensor has gaps and is smaller than this.
+SMALLEST_GAPPED_BYTES = 128 * 1024
 
 
 def strided(tensor: Operand | None) -> tuple[Any, ...] | None:
@@ -15,7 +19,7 @@ def strided(tensor: Operand | None) -> tuple[Any, ...] | None:
     return None if tensor is None else (tensor, *tensor.stride())
 
 
-def fits_tma(*tensors: Operand) -> bool:
+def fits_tma(gpu: Gpu, *tensors: Operand) -> bool:
     """Whether the tensor memory accelerator can address all these tensors."""
     for tensor in tensors:
         *outer, inner = tensor.stride()
@@ -23,6 +27,9 @@ def fits_tma(*tensors: Operand) -> bool:
             return False
         if any(stride == 0 or stride * tensor.itemsize % 16 for stride in outer):
             return False
+        if gpu.capability >= 100 and tensor.numel() * tensor.itemsize < SMALLEST_GAPPED_BYTES:
+            if not tensor.is_contiguous():
+                return False
     return True
 
 
@@ -61,6 +68,12 @@ def load_vector(vector, index, mask):
 def prefetch(pointers):
     """Starts fetching into L2, so that a load whose address isn't known yet finds its data there."""
     tl.inline_asm_elementwise("prefetch.global.L2 [$1];", "=r,l", [pointers], tl.int32, is_pure=False, pack=1)
+
+
+@triton.jit
+def synchronize_warps():
+    """Unlike `tl.debug_barrier`, this leaves the loop around it pipelined."""
+    tl.inline_asm_elementwise("bar.sync 0;", "=r", [], tl.int32, is_pure=False, pack=1)
 
 
 @triton.jit

@@ -30,6 +30,9 @@ class Operand:
     def stride(self, axis: int | None = None) -> Any:
         return self.strides if axis is None else self.strides[axis]
 
+    def is_contiguous(self) -> bool:
+        return all(stride == math.prod(self.shape[axis + 1 :]) for axis, stride in enumerate(self.strides))
+
     def data_ptr(self) -> int:
         """An address no better aligned than any that this stands for."""
         return ALIGNMENT + self.misalignment

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
+import torch
 import triton
 import triton.language as tl
 
@@ -13,6 +14,7 @@ from .launch import (
     let_next_kernel_start,
     offset,
     strided,
+    synchronize_warps,
     tiled,
     wait_for_previous_kernel,
 )
@@ -48,7 +50,7 @@ def project(
     widths = [weight.shape[0] for weight in weights]
     span = block_n if block_n % head_dim == 0 else head_dim  # a tile holds whole heads, for the norm
     tiles = cdiv(tokens, block_m) * sum(cdiv(width, span) for width in widths) * config.splits
-    tma = config.tma and fits_tma(x, *weights)
+    tma = config.tma and fits_tma(gpu, x, *weights)
     waits, releases = (
         gpu.overlaps_launches and x_scale is not None,
         gpu.overlaps_launches and len(weights) == 1,
@@ -59,14 +61,16 @@ def project(
         *(*widths, 0, 0)[:3], depth, head_dim, span, block_m, block_n, block_k, config.band, config.splits,
         config.stages, waits, releases,
     )  # fmt: skip
-    if config.hopper and tma and x.dtype == weights[0].dtype and head_dim in (1, block_n):
-        hopper.projection.project(plan, config, tiles, x, weights, x_scale, others, waits)
+    exact = x_scale is not None and outs[0].dtype != torch.bfloat16
+    if config.hopper and tma and x.dtype == weights[0].dtype and head_dim in (1, block_n) and not exact:
+        hopper.kernels().projection.project(plan, config, tiles, x, weights, x_scale, others, waits)
     else:
         plan.launch(
             _project, (tiles,),
             tiled(x, block_m, block_k, tma), *[tiled(weight, block_n, block_k, tma) for weight in weights],
             *padding,
-            strided(x_scale), *others, tma, gpu.rounds_fp8_twice, num_warps=config.warps, launch_pdl=waits,
+            strided(x_scale), *others, tma, gpu.rounds_fp8_twice, gpu.has_tensor_memory,
+            num_warps=config.warps, launch_pdl=waits,
         )  # fmt: skip
 
 
@@ -86,6 +90,7 @@ def _project(
     HEAD_DIM: tl.constexpr, SPAN: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr,
     BLOCK_K: tl.constexpr, BAND: tl.constexpr, SPLITS: tl.constexpr, STAGES: tl.constexpr,
     WAITS: tl.constexpr, RELEASES: tl.constexpr, TMA: tl.constexpr, ROUNDS_TWICE: tl.constexpr,
+    TENSOR_MEMORY: tl.constexpr,
 ):  # fmt: skip
     let_next_kernel_start(RELEASES)
     tile, split = tl.program_id(0) // SPLITS, tl.program_id(0) % SPLITS
@@ -117,10 +122,13 @@ def _project(
                 b, column_scale = to_fp8(b, None, ROUNDS_TWICE)
             else:
                 column_scale = tl.load(scales + offset(step, scale[2]))
-            if q.dtype.element_ty == tl.float32:
-                # FP8 tensor cores keep about 14 bits of a sum, which is too few for an fp32 result.
+            if q.dtype.element_ty != tl.bfloat16:
+                # FP8 tensor cores keep about 14 bits of a sum, which is enough only for a bf16 result.
                 a, b = a.to(tl.float16), b.to(tl.float16)
             acc += tl.dot(a, b.T) * (row_scale[:, None] * column_scale)
+            if TENSOR_MEMORY:
+                # Triton 3.6 lets the next product overwrite this one while other warps still read it.
+                synchronize_warps()
 
     if q_bias is not None:
         acc += bias.to(tl.float32)[None, :]

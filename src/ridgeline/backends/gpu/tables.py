@@ -14,16 +14,16 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import cache, lru_cache
 from pathlib import Path
-from typing import Any, Generic, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 from ..._cache import cache_root
+from . import hopper
 from .device import Gpu
 
 FORMAT = 1
 SHIPPED = Path(__file__).with_name("measured")
 REACH = 1.5  # an entry serves sizes up to this factor from its own
 
-Config = TypeVar("Config")
 Entry = dict[str, Any]  # op, shape, sizes and config
 
 
@@ -40,7 +40,7 @@ _interceptor: ContextVar[Callable[[Choice], Any] | None] = ContextVar("intercept
 _revision = 0
 
 
-class Chooser(Generic[Config]):
+class Chooser[Config]:
     def __init__(self, op: str, config_type: Callable[..., Config], rule: Callable[..., Config]) -> None:
         self.op, self.config_type, self.rule = op, config_type, rule
 
@@ -101,7 +101,7 @@ def forget() -> None:
 
 
 @lru_cache(maxsize=4096)
-def _look_up(chooser: Chooser[Config], gpu: Gpu, shape: Any, sizes: tuple[int, ...]) -> Config:
+def _look_up[Config](chooser: Chooser[Config], gpu: Gpu, shape: Any, sizes: tuple[int, ...]) -> Config:
     def distance(entry: Entry) -> float:
         return max(abs(math.log(ours / theirs)) for ours, theirs in zip(sizes, entry["sizes"], strict=True))
 
@@ -111,7 +111,8 @@ def _look_up(chooser: Chooser[Config], gpu: Gpu, shape: Any, sizes: tuple[int, .
         ]
         nearest = min(entries, key=distance, default=None)
         if nearest is not None and distance(nearest) <= math.log(REACH):
-            return chooser.config_type(**nearest["config"])
+            if not nearest["config"].get("hopper") or hopper.is_importable():
+                return chooser.config_type(**nearest["config"])
     return chooser.rule(gpu, shape, *sizes)
 
 

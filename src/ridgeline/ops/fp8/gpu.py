@@ -2,6 +2,8 @@
 
 from collections.abc import Sequence
 
+import torch
+
 from ...backends.gpu import device, rules
 from ...backends.gpu.launch import next_power_of_2
 from ...backends.gpu.operand import Operand
@@ -28,7 +30,8 @@ def fp8_qkv_projection(
         head_dim = 1
     can_fuse = weights[0].itemsize == 2 and len({w.dtype for w in weights}) == 1 and 128 % head_dim == 0
     width, norm_width = sum(weight.shape[0] for weight in weights), next_power_of_2(head_dim)
-    shape = rules.Fp8Shape(x.itemsize, width, depth, norm_width, can_fuse)
+    # An fp16 result needs the same exact product as an fp32 one.
+    shape = rules.Fp8Shape(2 if x.dtype == torch.bfloat16 else 4, width, depth, norm_width, can_fuse)
     config = rules.FP8.choose(plan.gpu, shape, (tokens,))
 
     activations, jobs = activation_job(plan, x), []

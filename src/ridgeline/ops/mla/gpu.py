@@ -77,7 +77,7 @@ def mla_decode(
         queries, heads, latent, grain, config.shortest,
         32 if batch <= 32 else 64, overlap,
     )  # fmt: skip
-    attend = hopper.mla.attend if config.hopper else _attend
+    attend = hopper.kernels().mla.attend if config.hopper else _attend
     plan.launch(
         attend, (slots * row_tiles,),
         *map(strided, inputs), strided(table), pages, sm_scale * softmax.LOG2_E, *common,

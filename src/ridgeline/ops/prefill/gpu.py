@@ -64,7 +64,7 @@ def ragged_prefill(
     config = rules.PREFILL.choose(gpu, shape, sizes)
 
     tiles = tokens * group // config.block_m + batch + 2
-    tma = config.tma and block_table is None and k.shape[0] <= 2**30 and fits_tma(k, v)
+    tma = config.tma and block_table is None and k.shape[0] <= 2**30 and fits_tma(gpu, k, v)
     indices = [t and _contiguous(plan, t) for t in (qo_indptr, kv_indptr, kv_lens, kv_starts, page_ids)]
     window = window_left and min(window_left, 2**30)
     common = (
@@ -74,9 +74,10 @@ def ragged_prefill(
         sm_scale > 1e-30,
     )  # fmt: skip
     if config.hopper and tma and has_aligned_rows(q, out):
-        describe = hopper.prefill.describe_keys
+        explicit = hopper.kernels().prefill
+        describe = explicit.describe_keys
         plan.launch(
-            hopper.prefill.attend, (min(tiles * kv_heads, gpu.multiprocessors),),
+            explicit.attend, (min(tiles * kv_heads, gpu.multiprocessors),),
             strided(q), describe(k, config.block_n, block_d), describe(v, config.block_n, block_v),
             *common, tiles * kv_heads, config.stages, config.take_turns, num_warps=4, maxnreg=168,
         )  # fmt: skip
