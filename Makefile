@@ -9,9 +9,11 @@ BIN := $(VENV)/bin
 PINS := pyproject.toml $(wildcard requirements-*.txt)
 PYTEST := -m pytest -q --numprocesses auto --maxprocesses 8 --dist worksteal
 HAS_TRITON := -c 'import importlib.util as u, sys; sys.exit(not u.find_spec("triton"))'
-QUICK := tests/ops tests/gpu tests/harness tests/suites tests/index tests/test_imports.py \
-	tests/eval/test_compare.py tests/eval/test_files.py tests/eval/test_inputs.py tests/models/test_families.py
-NOT_QUICK := tests/ops/test_torch_library.py tests/index/test_browser.py tests/index/test_store.py
+QUICK := tests/ops tests/backends/gpu tests/measure tests/bench tests/index tests/test_imports.py \
+	tests/test_gpu_check.py tests/models/test_families.py \
+	tests/evaluate/test_accuracy.py tests/evaluate/test_files.py tests/evaluate/test_inputs.py
+NOT_QUICK := tests/bench/test_solutions.py \
+	tests/ops/test_torch_library.py tests/index/test_browser.py tests/index/test_store.py
 require_python = $(1) -c 'import sys; sys.exit(sys.version_info < (3, 14) and "Needs Python 3.14 or later: $(2)")'
 
 .DELETE_ON_ERROR:
@@ -35,10 +37,11 @@ test-quick: env ## Run the quick tests of every part, in about a minute
 	$(BIN)/python $(PYTEST) --backend cpu $(QUICK) $(addprefix --ignore ,$(NOT_QUICK)) $(ARGS)
 
 test-interpreter: env ## Run only the Triton kernels, in the interpreter
-	$(BIN)/python $(PYTEST) --backend interpreter -k interpreter tests/ops tests/gpu tests/support $(ARGS)
+	$(BIN)/python $(PYTEST) --backend interpreter -k interpreter \
+		tests/ops tests/backends/gpu tests/bench/test_tuner.py tests/support $(ARGS)
 
 test-compile: env ## Compile the Triton kernels for five architectures; needs no GPU
-	@if $(BIN)/python $(HAS_TRITON); then $(BIN)/python $(PYTEST) tests/compile $(ARGS); \
+	@if $(BIN)/python $(HAS_TRITON); then $(BIN)/python $(PYTEST) tests/backends/gpu/compile $(ARGS); \
 	else echo "No Triton here: nothing to compile"; fi
 
 test-floors: $(FLOORS_VENV)/.ready ## Run the tests on the oldest libraries that pyproject.toml allows
@@ -51,7 +54,7 @@ lint: env ## Check style, formatting and types
 
 rehearse: $(HOST_PYTHON) ## Try gpu-check, tune and the exported solutions on a GPU host's versions; needs no GPU
 	$(HOST_PYTHON) scripts/gpu_check.py --rehearse --seconds 3600 --out results/rehearsal $(ARGS)
-	$(HOST_PYTHON) $(PYTEST) tests/gpu/test_tuner.py tests/eval/test_solutions.py
+	$(HOST_PYTHON) $(PYTEST) tests/bench/test_tuner.py tests/bench/test_solutions.py
 
 gpu-check: ## GPU tests, compute-sanitizer and the benchmark, with the Python that is already there
 	$(PYTHON) scripts/gpu_check.py $(ARGS)

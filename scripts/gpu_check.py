@@ -24,10 +24,10 @@ SUITES = ["prefill", "mla", "qkv", "routing", "fp8"]
 # Each step's share of the time; what one leaves over goes to those after it.
 SHARES = {"tests": 15, "sanitizer": 8, **dict.fromkeys(SUITES, 5), "models": 6, "evaluator": 4}
 TESTS = {
-    "tests": ["tests/ops", "tests/gpu", "tests/harness/test_timers.py"],
+    "tests": ["tests/ops", "tests/backends/gpu", "tests/bench/test_tuner.py", "tests/measure/test_timers.py"],
     "sanitizer": ["tests/ops"],
     "models": ["tests/models"],
-    "evaluator": ["tests/eval/test_cuda.py"],
+    "evaluator": ["tests/evaluate/test_cuda.py"],
 }
 GRACE_SECONDS = 8
 MAX_WORKERS = 14

@@ -17,7 +17,7 @@ import torch
 
 from support.backends import BACKENDS, interpreted_as, poisoned_allocations
 
-COMPILE_TESTS = Path(__file__).resolve().parent / "compile"
+COMPILE_TESTS = Path(__file__).resolve().parent / "backends/gpu/compile"
 SELECTED = pytest.StashKey[list[str]]()
 
 hypothesis.settings.register_profile(

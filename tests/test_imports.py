@@ -15,10 +15,10 @@ MAY_IMPORT = {
     "reference": {"ops"},
     "transformers": {"ops"},
     "index": set(),
-    "harness": {"index"},
-    "suites": {"harness", "ops", "reference"},
-    "tuning": {"backends", "harness"},
-    "cli": {"backends", "harness", "index", "suites", "tuning"},
+    "measure": {"index"},
+    "bench": {"backends", "index", "measure", "ops", "reference"},
+    "evaluate": {"index", "measure"},
+    "cli": {"backends", "bench", "evaluate", "index", "measure"},
 }
 PARTS = {path.stem for path in SOURCE.glob("ridgeline/[a-z]*") if path.is_dir() or path.suffix == ".py"}
 

@@ -9,7 +9,8 @@ import pytest
 from index.made_up import Submission, digest, lines, page, protocol, trace
 from index.test_recording import evaluate
 from index.test_store import python, sql
-from ridgeline.index import files, store
+from ridgeline.index import store
+from ridgeline.index.formats import text_file
 
 both = pytest.mark.parametrize("command", ["export", "backup"])
 
@@ -141,7 +142,7 @@ def test_the_next_copy_clears_what_a_killed_one_left(index, command, sign):
 
 def test_an_export_too_large_to_import_is_not_written(index, monkeypatch):
     index.add(trace())
-    monkeypatch.setattr(files, "MAX_FILE_BYTES", 1000)
+    monkeypatch.setattr(text_file, "MAX_FILE_BYTES", 1000)
     assert "index backup" in index.error("export", "-o", backup := index.file("last", "big.zst"))
     assert backup.read_text() == "last"
 

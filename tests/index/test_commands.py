@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from index.made_up import Submission, trace
-from ridgeline.index import search, terminal
+from ridgeline.index import find, terminal
 
 
 @pytest.fixture
@@ -46,7 +46,7 @@ def runs(index):
     ],
 )
 def test_search(index, runs, monkeypatch, sortable, query, names):
-    monkeypatch.setattr(search, "_SORTABLE", sortable)
+    monkeypatch.setattr(find, "_SORTABLE", sortable)
     assert sorted(run["implementation"] for run in index.runs(*query).values()) == names.split()
 
 

@@ -11,7 +11,7 @@ from index.conftest import Index
 from index.made_up import Submission, trace
 from index.test_recording import evaluate
 from index.test_store import sql
-from ridgeline.index import corrections, details, groups, schema, search, store
+from ridgeline.index import corrections, details, find, groups, schema, store
 
 
 @pytest.fixture(scope="module")
@@ -157,6 +157,6 @@ def test_random_damage_to_the_file_is_named_or_changes_no_answer(index, sound):
         index.db.write_bytes(rng.choice([flipped, flipped, flipped, data[:at]]))
         assert answers(index, runs).items() <= right.items()
         with suppress(ValueError), store.reading(index.db) as db:
-            assert all(run == runs[run["digest"]] for run in search.every(db, ""))
+            assert all(run == runs[run["digest"]] for run in find.every(db, ""))
         result = index("export", "-o", "-", code=None)
         assert (result.exit_code, result.stdout, result.stderr.count("\n")) in ((0, export, 2), (2, "", 1))

@@ -19,8 +19,9 @@ from ruamel.yaml import YAML
 
 from index import made_up
 from index.made_up import Submission, digest, lines, manifest, page, sha, trace
-from ridgeline.harness import results
-from ridgeline.index import documents, files, readers
+from ridgeline.index import documents
+from ridgeline.index.formats import readers, text_file
+from ridgeline.measure import results
 
 
 @pytest.fixture
@@ -263,7 +264,7 @@ def test_what_cannot_be_read_says_why(index, content, cause):
 
 
 def test_size_limits_apply_after_decompression(index, monkeypatch):
-    monkeypatch.setattr(files, "MAX_FILE_BYTES", 2**20)
+    monkeypatch.setattr(text_file, "MAX_FILE_BYTES", 2**20)
     monkeypatch.setattr(documents, "MAX_DOCUMENT_CHARS", 1000)
     assert "once decompressed" in index.refuses(zstd.compress(b" " * 2**21))
     assert "larger than" in index.refuses(b" " * 2**21)
@@ -286,7 +287,7 @@ def test_exports_may_be_joined_with_other_files(index, other, submission):
 @pytest.mark.parametrize("reader", ["import", "bench --load"])
 @pytest.mark.parametrize("form", ["plain", "compressed", "piped"])
 def test_a_huge_file_is_refused_in_little_memory(index, monkeypatch, request, form, reader):
-    monkeypatch.setattr(files, "MAX_FILE_BYTES", limit := 32 * 2**20)
+    monkeypatch.setattr(text_file, "MAX_FILE_BYTES", limit := 32 * 2**20)
     monkeypatch.setattr(results, "MAX_FILE_BYTES", limit)
     path = index.file(zstd.compress(b" " * (limit + 1)))
     if form != "compressed":

@@ -5,7 +5,8 @@ import random
 import pytest
 
 from index.made_up import Submission, lines, page, protocol, sha, trace
-from ridgeline.index import corrections, groups, ingest, lookup, readers, store
+from ridgeline.index import corrections, groups, ingest, lookup, store
+from ridgeline.index.formats import readers
 from ridgeline.index.ranking import Entry, tie_sets
 
 NATIVE = {"sourceNative": {"source": "board", "metrics": {"sol_score": 1}}}

@@ -1,4 +1,4 @@
-"""Records of our own measurements. `ridgeline bench`'s are tested with it, in tests/harness."""
+"""Records of our own measurements. `ridgeline bench`'s are tested with it, in tests/bench."""
 
 import copy
 import math
@@ -8,10 +8,11 @@ import pytest
 import torch
 
 from index.made_up import lines, manifests_in, needs_records, schemas, trace
-from ridgeline.harness import bench_records, records
-from ridgeline.harness.results import CaseResult, Limits, Run, Timing
+from ridgeline.bench import suite_records
+from ridgeline.bench.suites import SUITES
 from ridgeline.index.measured import latency, median_interval
-from ridgeline.suites import SUITES
+from ridgeline.measure import recording
+from ridgeline.measure.results import CaseResult, Limits, Run, Timing
 
 DEFINITION = {
     "name": "Scale ×2",
@@ -36,7 +37,7 @@ SOLUTION = {
     "spec": {"languages": ["triton"], "entry_point": "someone/main.py::run"},
 }
 CONFIG = {"warmup_runs": 0, "iterations": 7, "lock_clocks": False, "benchmark_reference": True, "seed": 200}
-MACHINE = records.machine(torch.device("cpu"))
+MACHINE = recording.machine(torch.device("cpu"))
 
 
 def case(size, us, status="PASSED", **workload):
@@ -47,7 +48,7 @@ def case(size, us, status="PASSED", **workload):
         "tolerance": {"max_atol": 0.01},
         **workload,
     }
-    return records.Evaluated(workload, status, [us] * 7 if us else [], [8.0] * 7, 0.5, math.inf, limit_us=1)
+    return recording.Evaluated(workload, status, [us] * 7 if us else [], [8.0] * 7, 0.5, math.inf, limit_us=1)
 
 
 CASES = [case(1, 2.0), case(64, 8.0)]
@@ -55,7 +56,7 @@ CASES = [case(1, 2.0), case(64, 8.0)]
 
 def evaluate(index, cases=CASES, definition=DEFINITION, **changes):
     options = {"machine": MACHINE, "timer": "wall clock", "config": CONFIG, "db": index.db} | changes
-    return records.record_evaluation(definition, SOLUTION, cases, **options)
+    return recording.record_evaluation(definition, SOLUTION, cases, **options)
 
 
 def test_an_evaluation_ranks_beside_its_reference(index, other):
@@ -132,7 +133,7 @@ def record_suites(index, names, machine=MACHINE, wide=True):
     for suite in map(SUITES.get, names):
         cases, timing = [*suite.full, *suite.wide] if wide else suite.full, Timing(samples_us=[1.5] * 6)
         results = [CaseResult(suite.name, each.name, 1, 1, 1, 1, timing, {"peer": timing}) for each in cases]
-        bench_records.record(Run({"timer": "made up"}, Limits(), results), suite, cases, machine, index.db)
+        suite_records.record(Run({"timer": "made up"}, Limits(), results), suite, cases, machine, index.db)
 
 
 def test_every_benchmark_case_keeps_its_own_identity(index):

@@ -19,7 +19,7 @@ from index.made_up import Submission, digest, page, trace
 from index.test_recording import evaluate, record_suites
 from index.test_store import sql
 from ridgeline.index import corrections, repair, schema, store
-from ridgeline.index.exports import EXPORT_VERSION
+from ridgeline.index.formats.export_reader import EXPORT_VERSION
 
 STORED = Path(__file__).with_name("stored")
 INDEX, EXPORT = (

@@ -189,7 +189,7 @@ def test_the_configurations_of_other_gpus(backend, capability, op):
 @pytest.mark.backends("cpu")
 @every_op
 def test_a_sweep_over_lengths_needs_no_new_code(backend, sample, monkeypatch):
-    """`tests/compile` counts Triton's variants, for which it needs no GPU."""
+    """`tests/backends/gpu/compile` counts Triton's variants, with no GPU."""
     for tokens in (1, 300):
         sample(tokens).on(backend).run()
     read = Mock(wraps=cache.read)

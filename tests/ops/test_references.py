@@ -7,7 +7,7 @@ import torch
 from torch.nn import functional as F
 
 from ridgeline import reference
-from ridgeline.harness.check import Mismatch
+from ridgeline.measure.check import Mismatch
 from support import cases
 from support.cases import FP32
 

@@ -8,8 +8,8 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 import ridgeline
 from ridgeline import reference
-from ridgeline.harness import check
-from ridgeline.harness.device import lacks_fp8
+from ridgeline.measure import check
+from ridgeline.measure.hardware import lacks_fp8
 
 from .layouts import LAYOUTS, same_bits
 

@@ -38,35 +38,36 @@ def bench(
     Exits with 1 if a case fails.
     """
     with in_one_line():
-        from ..harness import report, terminal
-        from ..harness.results import Run
+        from ..bench import run_tables
+        from ..measure import screen
+        from ..measure.results import Run
 
-        console = terminal.make_console()
+        console = screen.make_console()
         if plot is not None:
             plot.mkdir(parents=True, exist_ok=True)  # an unwritable path should fail now, not minutes later
         if load is None:
-            from ..harness import records
-            from ..harness.benchmark import Benchmark
-            from ..harness.device import select_device
-            from ..suites import SUITES, select_cases
+            from ..bench.benchmark import Benchmark
+            from ..bench.suites import SUITES, select_cases
+            from ..measure import recording
+            from ..measure.hardware import select_device
 
             chosen = select_device(device)
             plan = select_cases(suites or [], full, wide, case or [], chosen)
             benchmark = Benchmark(SUITES, plan, chosen, peer or [], skip_peer or [])
             if not no_record:
-                records.check(db, json)
+                recording.check(db, json)
             run = benchmark.measure(console, json and json.resolve(), not no_record, db)
         elif any([suites, full, wide, case, peer, skip_peer, device, json]):
             raise ValueError("--load shows a saved run, and combines only with --plot")
         else:
             run = Run.load(load)
-            report.print_environment(console, run)
+            run_tables.print_environment(console, run)
             for suite in run.by_suite():
-                report.print_suite(console, run, suite)
-        report.print_ending(console, run)
+                run_tables.print_suite(console, run, suite)
+        run_tables.print_ending(console, run)
         if plot is not None:
-            from ..harness.plot import draw
+            from ..bench.plot import draw
 
-            terminal.say(console, f"Wrote {' and '.join(map(str, draw(run, plot)))}")
+            screen.say(console, f"Wrote {' and '.join(map(str, draw(run, plot)))}")
     if not all(result.passed for result in run.cases):
         raise typer.Exit(1)

@@ -19,7 +19,7 @@ def in_one_line(exit_code: int = 2, reports_interrupt: bool = True) -> Iterator[
     except BrokenPipeError:
         raise  # the reader has had enough, which Typer takes quietly
     except (ModuleNotFoundError, OSError, ValueError) as error:
-        from ..harness.terminal import plain
+        from ..measure.screen import plain
 
         typer.echo(f"error: {plain(' '.join(_cause(error).splitlines()))}", err=True)
         raise typer.Exit(exit_code) from None

@@ -76,14 +76,14 @@ def evaluate(
     this is not a sandbox.
     """
     with in_one_line(exit_code=1):
-        from ..harness.evaluation.spawner import Spawner
+        from ..evaluate.spawner import Spawner
 
         if ray is None:
             Spawner.shared()  # imports PyTorch while this process reads the files
-        from ..harness import records
-        from ..harness.evaluation.batch import Batch, Reporting, is_dataset
-        from ..harness.evaluation.job import Options, Overrides
-        from ..harness.terminal import make_console
+        from ..evaluate.batch import Batch, Reporting, is_dataset
+        from ..evaluate.job import Options, Overrides
+        from ..measure import recording
+        from ..measure.screen import make_console
 
         given = Overrides(definition, workload, solution, config)
         if solution and not solution.is_file() and not (folder and is_dataset(folder, given)):
@@ -92,6 +92,6 @@ def evaluate(
         reporting = Reporting(make_console(stderr=True), output, json, verbose, not no_record, db)
         batch = Batch(folder, given, options, reporting)
         if not no_record:
-            records.check(db, output)
+            recording.check(db, output)
         passed = batch.run(ray, restart)
     raise typer.Exit(0 if passed else 1)

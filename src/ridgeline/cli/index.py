@@ -63,7 +63,8 @@ def import_files(
 ) -> None:
     """Add manifests, submissions, saved run pages, exports or traces: all of them, or nothing."""
     with _errors():
-        from ..index import display, ingest, readers, store
+        from ..index import display, ingest, store
+        from ..index.formats import readers
 
         _pause_collector(context)
         bundle = readers.read(files)
@@ -99,21 +100,21 @@ def runs(
 source, installable, status, implementation. A suite answers an axis only as case:tokens=2048.
     """
     with _errors():
-        from ..index import display, search, store, views
+        from ..index import display, find, store, views
 
         text = " ".join(query or [])
-        order: search.Order = sort.value
+        order: find.Order = sort.value
         with store.reading(db) as connection:
-            paged = partial(search.search, connection, text, order, page or 1, limit or views.PAGE_SIZE)
+            paged = partial(find.search, connection, text, order, page or 1, limit or views.PAGE_SIZE)
             if as_json:
-                _print_json_array(paged()["runs"] if limit or page else search.every(connection, text, order))
-                if wider := search.with_suites(connection, text):
+                _print_json_array(paged()["runs"] if limit or page else find.every(connection, text, order))
+                if wider := find.with_suites(connection, text):
                     typer.echo(display.suites_hint(wider), err=True)
                 return
             from ..index import terminal
 
             matches = paged()
-            if search.count(connection):
+            if find.count(connection):
                 terminal.print_matches(matches)
             else:
                 print(terminal.EMPTY.format(store.location(db)))
@@ -172,17 +173,18 @@ def export(
 ) -> None:
     """Write the runs, notes and retractions as JSON lines that `import` merges into another index."""
     with _errors():
-        from ..index import backups, display, exporting, store
+        from ..index import backups, display, store
+        from ..index.formats import export_writer
 
         _pause_collector(context)
         backups.check_destination(output, store.existing(db), exporting=True)
         with store.reading(db) as connection:
             if str(output) in ("-", "/dev/stdout"):  # which may be a file, opened to append
-                written = exporting.send(connection, sys.stdout.buffer, compress=False)
+                written = export_writer.send(connection, sys.stdout.buffer, compress=False)
                 sys.stdout.flush()
             else:
-                written = exporting.export(connection, output)
-            verified = exporting.verified_runs(connection)
+                written = export_writer.export(connection, output)
+            verified = export_writer.verified_runs(connection)
         typer.echo(f"Wrote {display.counted(written, 'runs')}.", err=True)
         if verified:
             typer.echo(
@@ -225,12 +227,12 @@ def restore(
 def check(context: typer.Context, db: Db = None) -> None:
     """Read the whole index for damage, and check that its lists and ranks follow from its records."""
     with _errors():
-        from ..index import display, repair, search, store
+        from ..index import display, find, repair, store
 
         _pause_collector(context)
         with store.reading(store.existing(db)) as connection:
             repair.check(connection)
-            print(f"The index is sound: {display.counted(search.count(connection), 'runs')}.")
+            print(f"The index is sound: {display.counted(find.count(connection), 'runs')}.")
 
 
 @app.command()

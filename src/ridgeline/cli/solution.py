@@ -33,19 +33,19 @@ def solution(
     It needs only PyTorch and Triton.
     """
     with in_one_line():
-        from ..suites.official import export
+        from ..bench.export import official
 
-        if suite not in export.PROBLEMS:
-            raise ValueError(f"no suite {suite!r}; choose from {', '.join(export.PROBLEMS)}")
+        if suite not in official.PROBLEMS:
+            raise ValueError(f"no suite {suite!r}; choose from {', '.join(official.PROBLEMS)}")
         if small and problem is None:
             raise ValueError("--small needs --problem DIR")
         target = output or (problem and problem / "solution.json")
         if not target:
-            typer.echo(export.solution(suite), nl=False)
+            typer.echo(official.solution(suite), nl=False)
             return
-        files = {target: export.solution(suite)}
+        files = {target: official.solution(suite)}
         if problem:
-            files |= {problem / name: text for name, text in export.problem(suite, small).items()}
+            files |= {problem / name: text for name, text in official.problem(suite, small).items()}
         # Only the file that was named may replace someone else's.
         for path in files:
             if path != output and path.exists() and b"ridgeline" not in path.read_bytes()[:400].lower():

@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from rich.table import Table
 
     from ..backends.gpu.tables import Choice
-    from ..tuning.search import Trial
+    from ..bench.tuning.search import Trial
 
 MAX_WORKERS = 16
 BYTES_PER_WORKER = 4 * 2**30  # each holds a CUDA context and a case's inputs
@@ -57,11 +57,11 @@ def _tune(
 ) -> None:
     import torch
 
-    from ..harness.device import select_device
-    from ..harness.gpu_timer import GpuTimer
-    from ..harness.terminal import make_console, say
-    from ..harness.timer import one_line
-    from ..suites import select_cases
+    from ..bench.suites import select_cases
+    from ..measure.gpu_timer import GpuTimer
+    from ..measure.hardware import select_device
+    from ..measure.screen import make_console, say
+    from ..measure.timer import one_line
 
     device = select_device(device_name)
     plan = select_cases(names, True, wide, [], device)
@@ -70,8 +70,8 @@ def _tune(
 
     from ..backends.gpu import tables
     from ..backends.gpu.device import describe
-    from ..tuning.search import Search, choose_winners
-    from ..tuning.workers import Workers
+    from ..bench.tuning.pool import Workers
+    from ..bench.tuning.search import Search, choose_winners
 
     gpu, folder, log, console = describe(device), folder or tables.user_folder(), [], make_console()
     if hopper and not gpu.runs_hopper_kernels:

@@ -5,7 +5,7 @@ from contextlib import closing
 from itertools import count
 from pathlib import Path
 
-from . import repair, schema, search
+from . import find, repair, schema
 from .schema import Db
 from .staging import replacing
 
@@ -29,7 +29,7 @@ def check_destination(path: Path, index: Path, *, exporting: bool) -> None:
 
 def require_runs(db: Db) -> int:
     """Their number. A new or wrongly named index must not take the place of a good copy."""
-    if not (runs := search.count(db)):
+    if not (runs := find.count(db)):
         raise ValueError("the index has no runs, so nothing was written")
     return runs
 

@@ -5,7 +5,7 @@
 
 import functools
 
-from ridgeline.harness import interpreter
+from ridgeline.evaluate.emulate import interpreter
 
 from . import launch, memory
 

@@ -4,7 +4,7 @@ from typing import Annotated
 
 from fastapi import APIRouter, Body, Query, Request
 
-from .. import compare, corrections, details, groups, lookup, search, store, views
+from .. import compare, corrections, details, find, groups, lookup, store, views
 from ..digests import Json
 
 router = APIRouter(prefix="/api")
@@ -21,13 +21,13 @@ def site(request: Request) -> str:
 def search_runs(
     request: Request,
     q: str = "",
-    sort: search.Order = "name",
+    sort: find.Order = "name",
     page: PageNumber = 1,
     limit: PageSize = views.PAGE_SIZE,
 ) -> views.Matches:
     """Search the runs by words, axes and filters."""
     with store.reading(request.app.state.db) as db:
-        return search.search(db, q, sort, page, limit)
+        return find.search(db, q, sort, page, limit)
 
 
 @router.get("/runs/{run}")

@@ -10,7 +10,7 @@ from fastapi import APIRouter, Form, Query, Request, Response
 from fastapi.responses import HTMLResponse, RedirectResponse
 from jinja2 import Environment, PackageLoader
 
-from .. import compare, corrections, details, display, groups, listing, lookup, search, store, terms
+from .. import compare, corrections, details, display, find, groups, listing, lookup, store, terms
 from . import charts
 from .api import PageNumber, site
 
@@ -70,16 +70,16 @@ def render(request: Request, template: str, status: int = 200, **context: Any) -
 
 @router.get("/")
 def search_page(
-    request: Request, q: str = "", sort: search.Order | None = None, page: PageNumber = 1
+    request: Request, q: str = "", sort: find.Order | None = None, page: PageNumber = 1
 ) -> Response:
     order = sort or ("name" if q.strip() else "newest")
     with store.reading(request.app.state.db) as db:
         if re.fullmatch(r"(sha256:)?[0-9a-f-]{8,}…?", q.strip()):
             with suppress(ValueError):
                 return RedirectResponse(f"/runs/{lookup.find_run(db, q)['digest']}", 303)
-        context: dict[str, Any] = {"q": q, "order": order, "empty": not search.count(db)}
+        context: dict[str, Any] = {"q": q, "order": order, "empty": not find.count(db)}
         try:
-            return render(request, "search.html", matches=search.search(db, q, order, page), **context)
+            return render(request, "search.html", matches=find.search(db, q, order, page), **context)
         except ValueError as error:
             return render(request, "search.html", 400, error=str(error), **context)
 

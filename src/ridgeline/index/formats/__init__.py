@@ -1,0 +1,1 @@
+"""Reads the files that the index imports, and writes its export."""

@@ -1,1 +1,0 @@
-"""The references behind the official signatures. These modules are copied into `definition.json`."""

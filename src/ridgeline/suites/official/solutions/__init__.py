@@ -1,1 +1,0 @@
-"""Our GPU kernels behind the official signatures. These modules are copied into `solution.json`."""
