@@ -18,9 +18,12 @@ from pathlib import Path
 from typing import NamedTuple
 
 ROOT = Path(__file__).resolve().parents[1]
+sys.path.insert(0, str(ROOT / "src"))
+
+from ridgeline.bench import catalog  # noqa: E402
 
 # Each suite has a process of its own, since a fault on the device fails every later call in its process.
-SUITES = ["prefill", "mla", "qkv", "routing", "fp8"]
+SUITES = catalog.names()
 # Each step's share of the time; what one leaves over goes to those after it.
 SHARES = {"tests": 15, "sanitizer": 8, **dict.fromkeys(SUITES, 5), "models": 6, "evaluator": 4}
 TESTS = {
@@ -96,7 +99,11 @@ def plan(name: str, options: argparse.Namespace) -> Step | str:
         return "its tests need a GPU"
     if name in TESTS and name != "sanitizer":
         return Step(pytest_command(options, name, device), {})
-    if name == "fp8" and not options.rehearse and set(query_gpus("compute_cap")) & {"8.0", "8.6", "8.7"}:
+    if (
+        catalog.needs_fp8(name)
+        and not options.rehearse
+        and set(query_gpus("compute_cap")) & {"8.0", "8.6", "8.7"}
+    ):
         return "the GPU has no FP8"
     if name in SUITES:
         bench = ["-m", "ridgeline", "bench", name, "--no-record", "--device", device, *options.bench_args]

@@ -17,12 +17,14 @@ from typer.testing import CliRunner
 
 import ridgeline
 from ridgeline.bench import suites
+from ridgeline.bench.contract import Case, Suite
+from ridgeline.bench.oracle import ExpectedRows
+from ridgeline.bench.results import BenchRun, CaseResult
 from ridgeline.cli import app
 from ridgeline.index import groups, store
-from ridgeline.measure import hardware, recording
-from ridgeline.measure.problem import Case, ExpectedRows, Suite, Unsupported
-from ridgeline.measure.results import CaseResult, Run, Timing, sol_score
-from ridgeline.measure.timer import CpuTimer
+from ridgeline.measure import hardware, recording, roofline
+from ridgeline.measure.figures import Timing, sol_score
+from ridgeline.measure.timer import CpuTimer, Unsupported
 
 
 class Answer(list):
@@ -68,18 +70,22 @@ class Doubling(Case):
         }
 
 
+def toy(name, *cases, **more):
+    return Suite(name, *cases, peers=Doubling.peers, function=name, signature="->", **more)
+
+
 @pytest.fixture
 def bench(monkeypatch, tmp_path):
     good = [Doubling("small"), Doubling("large", us=2.5)]
     toys = {
-        "good": Suite("good", full=good, spread=[1], wide=[Doubling("odd")], note="Lengths are synthetic."),
-        "bad": Suite("bad", [Doubling("inexact"), Doubling("crash"), good[0]], [0, 1, 2], []),
-        "cut": Suite("cut", [good[0], Doubling("interrupt")], [0, 1], []),
+        "good": toy("good", full=good, spread=[1], wide=[Doubling("odd")], note="Lengths are synthetic."),
+        "bad": toy("bad", [Doubling("inexact"), Doubling("crash"), good[0]], [0, 1, 2], []),
+        "cut": toy("cut", [good[0], Doubling("interrupt")], [0, 1], []),
     }
     monkeypatch.setattr(suites, "SUITES", toys)
     monkeypatch.setattr(hardware, "timer_for", lambda _: CpuTimer(0, clock=lambda call: call().us))
-    monkeypatch.setattr(hardware.Roofline, "_matrix_rate", lambda self, dtype: 1e9)
-    monkeypatch.setattr(hardware, "Limits", partial(hardware.Limits, 1e9, {"float32": 1e9}))
+    monkeypatch.setattr(roofline.Roofline, "_matrix_rate", lambda self, dtype: 1e9)
+    monkeypatch.setattr(roofline, "Limits", partial(roofline.Limits, 1e9, {"float32": 1e9}))
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("RIDGELINE_DB", str(tmp_path / "index.db"))
 
@@ -121,7 +127,7 @@ def test_an_interrupted_run_keeps_its_finished_cases(bench):
     result = bench("cut")
     assert (result.exit_code, result.stderr.splitlines()[-1]) == (130, "Interrupted.")
     assert "1 of 1 cases passed" in result.stdout
-    run = Run.load(Path("run.json"))
+    run = BenchRun.load(Path("run.json"))
     assert ([case.name for case in run.cases], run.complete) == (["small"], False)
 
 

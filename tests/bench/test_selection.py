@@ -6,11 +6,12 @@ import pytest
 import torch
 from typer.testing import CliRunner
 
-from ridgeline.bench import plot
+from ridgeline.bench.reports import plot
+from ridgeline.bench.results import CaseResult
 from ridgeline.bench.runner import Runner
 from ridgeline.bench.suites import select_cases
 from ridgeline.cli import app
-from ridgeline.measure.results import CaseResult, Timing
+from ridgeline.measure.figures import Timing
 
 
 @pytest.mark.parametrize(("capability", "has_fp8"), [((8, 0), False), ((8, 9), True)])
@@ -23,7 +24,7 @@ def test_fp8_is_left_out_of_a_default_run_where_it_cannot_work(monkeypatch, capa
 
 def test_the_manuals_commands_choose_cases(monkeypatch, tmp_path):
     def run(self, suite, case):
-        return CaseResult(suite, case.name, case.flops, case.bytes, 1, 1, Timing(samples_us=[2]))
+        return CaseResult(suite.name, case.name, case.flops, case.bytes, 1, 1, Timing(samples_us=[2]))
 
     monkeypatch.setattr(Runner, "run", run)
     monkeypatch.setattr(plot, "draw", lambda run, folder: [folder])

@@ -7,13 +7,14 @@ import sys
 import pytest
 
 from evaluate import kit
+from ridgeline.bench import catalog
 from ridgeline.bench.export import sources
 from ridgeline.bench.suites import SUITES
 from ridgeline.evaluate import sol_format
 from ridgeline.evaluate.job import Job, Options, Overrides
 
 
-@pytest.mark.parametrize("suite", SUITES)
+@pytest.mark.parametrize("suite", catalog.exportable())
 def test_our_solution_passes_where_ridgeline_cannot_be_imported(tmp_path, suite):
     pytest.importorskip("triton")
     result = kit.evaluate(kit.export_without_ridgeline(suite, tmp_path))
@@ -29,7 +30,7 @@ def test_the_blocker_does_block(tmp_path):
     kit.evaluate(folder).assert_failed("RUNTIME_ERROR", "needs the Python module ridgeline")
 
 
-@pytest.mark.parametrize("suite", SUITES)
+@pytest.mark.parametrize("suite", catalog.exportable())
 def test_the_full_problem_has_every_case_and_needs_only_torch_and_triton(tmp_path, suite):
     assert kit.command("solution", suite, "-o", tmp_path / "ours.json", "--problem", tmp_path).exit_code == 0
     job = Job.read(tmp_path, Overrides(solution=tmp_path / "ours.json"), Options(), pytest.fail)

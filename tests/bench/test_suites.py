@@ -7,17 +7,18 @@ import pytest
 import torch
 
 from ridgeline import ops, reference
-from ridgeline.bench.suites import SUITES, drawing
-from ridgeline.bench.suites.fp8 import Fp8Case
+from ridgeline.bench import catalog
+from ridgeline.bench.suites import SUITES
 from ridgeline.bench.suites.fp8 import peers as fp8_peers
-from ridgeline.bench.suites.mla import MlaCase
+from ridgeline.bench.suites.fp8.cases import Fp8Case
 from ridgeline.bench.suites.mla import peers as mla_peers
-from ridgeline.bench.suites.prefill import PrefillCase
-from ridgeline.bench.suites.qkv import QkvCase
-from ridgeline.bench.suites.routing import RoutingCase
+from ridgeline.bench.suites.mla.cases import MlaCase
+from ridgeline.bench.suites.prefill.cases import PrefillCase
+from ridgeline.bench.suites.qkv.cases import QkvCase
 from ridgeline.bench.suites.routing import peers as routing_peers
+from ridgeline.bench.suites.routing.cases import RoutingCase
 from ridgeline.measure.check import Mismatch
-from ridgeline.measure.hardware import Roofline
+from ridgeline.measure.roofline import Roofline
 from ridgeline.measure.timer import CpuTimer
 from ridgeline.ops.fp8.reference import dequantize, quantize
 
@@ -27,13 +28,7 @@ MLA = MlaCase((5, 70, 33), heads=4, latent_dim=512, rope_dim=64, page_size=1, pa
 QKV = QkvCase(2, 300, hidden=96, q_heads=2, kv_heads=1, head_dim=32)
 FP8 = Fp8Case(2, 70, hidden=512, q_heads=8, kv_heads=1, head_dim=128)
 ROUTING = RoutingCase(300, hidden=64, experts=64, num_groups=8, top_groups=4, top_k=6, scale=2.5)
-OPS = {
-    PrefillCase: "ragged_prefill",
-    MlaCase: "mla_decode",
-    QkvCase: "qkv_projection",
-    Fp8Case: "fp8_qkv_projection",
-    RoutingCase: "route_experts",
-}
+SUITE_OF = {type(suite.full[0]): suite for suite in SUITES.values()}
 vary = dataclasses.replace
 SMALL = [
     *(PREFILL, MLA, QKV, FP8, ROUTING),
@@ -46,6 +41,12 @@ SMALL = [
     vary(FP8, batch=1, seq_len=3, prequantized=True),
     vary(ROUTING, num_groups=1, top_groups=1, dtype=torch.float32),
 ]
+# A suite with no case above is tested on its cheapest one.
+SMALL += [
+    min([*suite.full, *suite.wide], key=lambda case: case.flops + case.bytes)
+    for kind, suite in SUITE_OF.items()
+    if kind not in set(map(type, SMALL))
+]
 
 
 def case_id(case):
@@ -53,13 +54,13 @@ def case_id(case):
 
 
 def solve(case, inputs):
-    return getattr(reference, OPS[type(case)])(**inputs)
+    return getattr(reference, SUITE_OF[type(case)].function)(**inputs)
 
 
 def test_the_official_cases_are_all_there():
-    sizes = {name: len(suite.full) for name, suite in SUITES.items()}
+    sizes = {name: len(SUITES[name].full) for name in ("prefill", "mla", "qkv", "routing", "fp8")}
     assert sizes == {"prefill": 21, "mla": 47, "qkv": 16, "routing": 16, "fp8": 16}
-    for case, official in zip(SUITES["mla"].full, drawing.SHAPES["mla"]["cases"], strict=True):
+    for case, official in zip(SUITES["mla"].full, catalog.facts("mla")["cases"], strict=True):
         assert (len(case.lengths), sum(case.lengths)) == (official["batch"], official["total_tokens"])
 
 
@@ -110,7 +111,7 @@ def test_the_reference_and_our_op_pass(case):
 def test_every_cpu_peer_solves_the_problem(case):
     inputs = case.inputs(CPU)
     expected = case.expected(inputs)
-    for peer in case.peers(CPU).values():
+    for peer in SUITE_OF[type(case)].peers(case, CPU).values():
         expected.check_peer(peer(inputs)())
 
 
@@ -168,7 +169,7 @@ FAULTS = {
 @pytest.mark.parametrize("fault", FAULTS)
 def test_a_faulty_kernel_fails(fault, oracle, monkeypatch):
     if oracle == torch.float32:
-        monkeypatch.setattr(drawing, "CPU_FLOAT64_FLOPS", 0)
+        monkeypatch.setattr("ridgeline.bench.oracle.CPU_FLOAT64_FLOPS", 0)
     case, change = FAULTS[fault]
     inputs = case.inputs(CPU)
     expected = case.expected(inputs)

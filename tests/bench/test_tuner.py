@@ -15,11 +15,12 @@ from typer.testing import CliRunner
 pytest.importorskip("triton")
 
 from ridgeline.backends.gpu import device, rules, tables
-from ridgeline.bench.suites.qkv import QkvCase
+from ridgeline.bench import suites
+from ridgeline.bench.suites.qkv.cases import QkvCase
 from ridgeline.bench.tuning import search, spaces
 from ridgeline.bench.tuning.pool import Workers
 from ridgeline.cli import app
-from ridgeline.measure.results import Timing
+from ridgeline.measure.figures import Timing
 from ridgeline.measure.timer import failure
 from support.stand_in import GPUS
 
@@ -122,6 +123,8 @@ def tune(monkeypatch, tmp_path):
         monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: divmod(capability, 10))
         return CliRunner().invoke(app, ["tune", "--folder", str(tmp_path), *arguments]), searched
 
+    five = {name: suites.SUITES[name] for name in ("prefill", "mla", "qkv", "routing", "fp8")}
+    monkeypatch.setattr(suites, "SUITES", five)  # so that a new suite changes no count
     monkeypatch.setattr("ridgeline.measure.hardware.select_device", torch.device)
     monkeypatch.setattr("ridgeline.measure.gpu_timer.GpuTimer", lambda *args, **options: None)
     monkeypatch.setattr(torch.cuda, "mem_get_info", lambda _: (0, 0))

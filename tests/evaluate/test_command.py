@@ -185,7 +185,7 @@ def test_the_manuals_commands_do_what_it_says(tmp_path, monkeypatch):
 def test_other_commands_import_none_of_the_evaluators_libraries():
     code = (
         "import sys; sys.path.insert(0, sys.argv[1]); sys.modules.update(pydantic=None, safetensors=None); "
-        "import ridgeline.cli, ridgeline.bench.runner, ridgeline.bench.export.official"
+        "import ridgeline.cli, ridgeline.bench.runner, ridgeline.bench.export.sol_files"
     )
     subprocess.run([sys.executable, "-c", code, kit.ROOT / "src"], check=True)
 

@@ -19,9 +19,9 @@ from ruamel.yaml import YAML
 
 from index import made_up
 from index.made_up import Submission, digest, lines, manifest, page, sha, trace
+from ridgeline.bench import results
 from ridgeline.index import documents
 from ridgeline.index.formats import readers, text_file
-from ridgeline.measure import results
 
 
 @pytest.fixture
@@ -298,7 +298,7 @@ def test_a_huge_file_is_refused_in_little_memory(index, monkeypatch, request, fo
     tracemalloc.start()
     request.addfinalizer(tracemalloc.stop)
     with pytest.raises(ValueError, match="larger than 32 MiB"):
-        readers.read([path]) if reader == "import" else results.Run.load(path)
+        readers.read([path]) if reader == "import" else results.BenchRun.load(path)
     assert tracemalloc.get_traced_memory()[1] < limit / 4
 
 

@@ -8,11 +8,12 @@ import pytest
 import torch
 
 from index.made_up import lines, manifests_in, needs_records, schemas, trace
-from ridgeline.bench import suite_records
+from ridgeline.bench.reports import suite_records
+from ridgeline.bench.results import BenchRun, CaseResult
 from ridgeline.bench.suites import SUITES
 from ridgeline.index.measured import latency, median_interval
 from ridgeline.measure import recording
-from ridgeline.measure.results import CaseResult, Limits, Run, Timing
+from ridgeline.measure.figures import Limits, Timing
 
 DEFINITION = {
     "name": "Scale ×2",
@@ -133,7 +134,9 @@ def record_suites(index, names, machine=MACHINE, wide=True):
     for suite in map(SUITES.get, names):
         cases, timing = [*suite.full, *suite.wide] if wide else suite.full, Timing(samples_us=[1.5] * 6)
         results = [CaseResult(suite.name, each.name, 1, 1, 1, 1, timing, {"peer": timing}) for each in cases]
-        suite_records.record(Run({"timer": "made up"}, Limits(), results), suite, cases, machine, index.db)
+        suite_records.record(
+            BenchRun({"timer": "made up"}, Limits(), results), suite, cases, machine, index.db
+        )
 
 
 def test_every_benchmark_case_keeps_its_own_identity(index):

@@ -8,6 +8,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 import ridgeline
 from ridgeline import reference
+from ridgeline.bench.suites.routing.expected import ROUTING_TIE, check_routing
 from ridgeline.measure import check
 from ridgeline.measure.hardware import lacks_fp8
 
@@ -101,12 +102,12 @@ def _check_quantization(call, result):
 def _check_routing(call, result):
     options = call.map(_to_float64).arguments
     logits = options.pop("logits") if "logits" in options else options.pop("x") @ options.pop("weight").T
-    check.check_routing(result.weights, result.ids, logits, **options)
+    check_routing(result.weights, result.ids, logits, **options)
 
     scores = logits.softmax(-1) if options.get("scoring") == "softmax" else logits.sigmoid()
     keys = (scores if options["bias"] is None else scores + options["bias"]).gather(-1, result.ids.long())
     assert (result.ids[..., :-1].diff() > 0).all(), "all ids but the last must ascend"
-    assert not (keys[..., -1:] > keys + check.ROUTING_TIE).any(), "the weakest expert must come last"
+    assert not (keys[..., -1:] > keys + ROUTING_TIE).any(), "the weakest expert must come last"
 
 
 _CHECKS = {

@@ -9,6 +9,7 @@ import math
 import torch
 
 from ridgeline import reference
+from ridgeline.bench.draw import Draw
 
 from .calls import Call
 
@@ -21,7 +22,7 @@ def short_name(value):
 
 
 def randn(*shape, dtype=BF16, std=1.0):
-    return (torch.randn(shape) * std).to(dtype)
+    return Draw("cpu", dtype).normal(*shape, std=std)
 
 
 def indptr(lengths, dtype=torch.int32, start=0):

@@ -7,10 +7,12 @@ from typing import Any
 
 import torch
 
-from ..measure.hardware import Roofline, dtype_name
-from ..measure.problem import Call, Case
-from ..measure.results import CaseResult, Timing
-from ..measure.timer import Timer, failure
+from ..measure.figures import Timing
+from ..measure.hardware import dtype_name
+from ..measure.roofline import Roofline
+from ..measure.timer import Call, Timer, failure
+from .contract import Case, Suite
+from .results import CaseResult
 
 OURS = "ridgeline"
 # A set-up that takes this long to fail is a broken build, which would fail as slowly on every case.
@@ -25,24 +27,24 @@ class Runner:
         self.roofline = Roofline(device, timer)
         self._broken: dict[tuple[str, str], Timing] = {}
 
-    def run(self, suite: str, case: Case, seed: int = 0) -> CaseResult:
+    def run(self, suite: Suite, case: Case, seed: int = 0) -> CaseResult:
         """Whatever goes wrong is recorded in the result, so that the other cases still run."""
-        result = CaseResult(suite, case.name, case.flops, case.bytes, 0.0, 0.0, Timing())
+        result = CaseResult(suite.name, case.name, case.flops, case.bytes, 0.0, 0.0, Timing())
         try:
             with torch.no_grad():
-                self._run(case, seed, result)
+                self._run(suite, case, seed, result)
         except Exception as error:
             result.ours = failure(error)
         return result
 
-    def _run(self, case: Case, seed: int, result: CaseResult) -> None:
+    def _run(self, suite: Suite, case: Case, seed: int, result: CaseResult) -> None:
         result.compute_us, result.memory_us = self.roofline.compute_us(case), self.roofline.memory_us(case)
         inputs = case.inputs(self.device, seed)
         expected = case.expected(inputs)
         result.oracle = dtype_name(expected.dtype)
 
         calls: dict[str, Call] = {OURS: partial(case.run, inputs)}
-        for name, peer in case.peers(self.device).items():
+        for name, peer in suite.peers(case, self.device).items():
             if self.wants_peer(name):
                 prepared = self._prepare((result.suite, name), partial(peer, inputs))
                 if isinstance(prepared, Timing):

@@ -38,9 +38,9 @@ def bench(
     Exits with 1 if a case fails.
     """
     with in_one_line():
-        from ..bench import run_tables
+        from ..bench.reports import run_tables
+        from ..bench.results import BenchRun
         from ..measure import screen
-        from ..measure.results import Run
 
         console = screen.make_console()
         if plot is not None:
@@ -52,21 +52,21 @@ def bench(
             from ..measure.hardware import select_device
 
             chosen = select_device(device)
-            plan = select_cases(suites or [], full, wide, case or [], chosen)
-            benchmark = Benchmark(SUITES, plan, chosen, peer or [], skip_peer or [])
+            selection = select_cases(suites or [], full, wide, case or [], chosen)
+            benchmark = Benchmark(SUITES, selection, chosen, peer or [], skip_peer or [])
             if not no_record:
                 recording.check(db, json)
             run = benchmark.measure(console, json and json.resolve(), not no_record, db)
         elif any([suites, full, wide, case, peer, skip_peer, device, json]):
             raise ValueError("--load shows a saved run, and combines only with --plot")
         else:
-            run = Run.load(load)
+            run = BenchRun.load(load)
             run_tables.print_environment(console, run)
             for suite in run.by_suite():
                 run_tables.print_suite(console, run, suite)
         run_tables.print_ending(console, run)
         if plot is not None:
-            from ..bench.plot import draw
+            from ..bench.reports.plot import draw
 
             screen.say(console, f"Wrote {' and '.join(map(str, draw(run, plot)))}")
     if not all(result.passed for result in run.cases):

@@ -5,6 +5,8 @@ from typing import Annotated
 
 import typer
 
+from ..bench import catalog
+
 Db = Annotated[
     Path | None,
     typer.Option(
@@ -20,5 +22,5 @@ Device = Annotated[
 ]
 Suites = Annotated[
     list[str] | None,
-    typer.Argument(metavar="SUITE", help="prefill, mla, qkv, routing, fp8 (default: all)."),
+    typer.Argument(metavar="SUITE", help=f"{', '.join(catalog.names())} (default: all)."),
 ]

@@ -5,11 +5,14 @@ from typing import Annotated
 
 import typer
 
+from ..bench import catalog
 from .errors import in_one_line
+
+EXPORTABLE = ", ".join(catalog.exportable())
 
 
 def solution(
-    suite: Annotated[str, typer.Argument(metavar="SUITE", help="prefill, mla, qkv, routing or fp8.")],
+    suite: Annotated[str, typer.Argument(metavar="SUITE", help=f"One of {EXPORTABLE}.")],
     output: Annotated[
         Path | None,
         typer.Option(
@@ -33,19 +36,21 @@ def solution(
     It needs only PyTorch and Triton.
     """
     with in_one_line():
-        from ..bench.export import official
+        from ..bench.export import sol_files
 
-        if suite not in official.PROBLEMS:
-            raise ValueError(f"no suite {suite!r}; choose from {', '.join(official.PROBLEMS)}")
+        if suite not in catalog.exportable():
+            raise ValueError(f"no suite {suite!r}; choose from {EXPORTABLE}")
         if small and problem is None:
             raise ValueError("--small needs --problem DIR")
         target = output or (problem and problem / "solution.json")
         if not target:
-            typer.echo(official.solution(suite), nl=False)
+            typer.echo(sol_files.solution(suite), nl=False)
             return
-        files = {target: official.solution(suite)}
+        files = {target: sol_files.solution(suite)}
         if problem:
-            files |= {problem / name: text for name, text in official.problem(suite, small).items()}
+            from ..bench.suites import SUITES
+
+            files |= {problem / name: text for name, text in sol_files.problem(SUITES[suite], small).items()}
         # Only the file that was named may replace someone else's.
         for path in files:
             if path != output and path.exists() and b"ridgeline" not in path.read_bytes()[:400].lower():

@@ -64,7 +64,7 @@ def _tune(
     from ..measure.timer import one_line
 
     device = select_device(device_name)
-    plan = select_cases(names, True, wide, [], device)
+    selection = select_cases(names, True, wide, [], device)
     if device.type != "cuda":
         raise ValueError(f"only GPU kernels are tuned: expected cuda or cuda:N, got {device_name}")
 
@@ -83,11 +83,11 @@ def _tune(
     room = torch.cuda.mem_get_info(device)[0] // BYTES_PER_WORKER - 4
     with closing(Workers(max(1, min(len(os.sched_getaffinity(0)), MAX_WORKERS, room)))) as workers:
         search = Search(gpu, device, GpuTimer(device, min_rounds=11, max_rounds=21), workers, hopper)
-        for done, (name, cases) in enumerate(plan.items()):
+        for done, (name, cases) in enumerate(selection.items()):
             search.report = lambda case, name=name: typer.echo(f"{name} {case.name}", err=True)  # type: ignore[misc]
             trials: list[Trial] = []
             try:
-                search.run(cases, (deadline - time.monotonic()) / (len(plan) - done), trials)
+                search.run(cases, (deadline - time.monotonic()) / (len(selection) - done), trials)
             except RuntimeError as error:
                 raise OSError(
                     f"tuning {name} stopped, and its winners so far are in {path}: {one_line(error)}"

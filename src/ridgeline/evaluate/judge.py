@@ -14,8 +14,8 @@ import torch
 from torch import Tensor
 
 from ..measure import recording
+from ..measure.figures import Limits
 from ..measure.hardware import hardware_name, library_versions, load_warning, select_device
-from ..measure.results import Limits
 from . import loading, work
 from .accuracy import Comparison
 from .arena import Arena, bytes_of, dense_slot_for, region, round_up, same_bytes, slot_for, view

@@ -7,8 +7,8 @@ from statistics import median
 from rich.console import Console
 from rich.text import Text
 
+from ..measure.figures import geomean
 from ..measure.recording import workload_name
-from ..measure.results import geomean
 from ..measure.screen import format_ratio, format_share, format_time, make_table, plain, say
 from . import traces
 from .job import Job

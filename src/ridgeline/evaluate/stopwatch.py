@@ -7,9 +7,8 @@ from typing import Any
 import torch
 
 from ..measure.cupti import Tracer
-from ..measure.problem import Call
 from ..measure.timeline import FLUSH, Event, span_us
-from ..measure.timer import collector_paused
+from ..measure.timer import Call, collector_paused
 
 END = "spin_kernel"  # what `torch.cuda._sleep` launches
 

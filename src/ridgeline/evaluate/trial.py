@@ -6,7 +6,7 @@ from typing import Annotated
 
 from pydantic import Field
 
-from ..measure.results import Limits
+from ..measure.figures import Limits
 from .job import Job
 from .messages import Called, Errors, Failure, Outcome, Staged
 from .sol_format import Workload

@@ -10,8 +10,9 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from ..measure.hardware import Roofline, timer_for
-from ..measure.results import Limits
+from ..measure.figures import Limits
+from ..measure.hardware import timer_for
+from ..measure.roofline import Roofline
 from ..measure.timer import CpuTimer
 
 DATA_DEPENDENT = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}

@@ -14,9 +14,8 @@ from torch.utils._pytree import tree_leaves
 
 from . import timeline
 from .cupti import Tracer
-from .problem import Call
-from .results import Timing
-from .timer import Key, Verify, collector_paused, failure, wall_us
+from .figures import Timing
+from .timer import Call, Key, Verify, collector_paused, failure, wall_us
 
 BY_CUPTI = "CUPTI span from first kernel start to last kernel end"
 BY_EVENTS = "CUDA events around each call (CUPTI gave nothing), which adds microseconds to every time"

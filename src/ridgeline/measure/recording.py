@@ -13,7 +13,7 @@ from pathlib import Path
 from statistics import fmean, geometric_mean, median
 from typing import TYPE_CHECKING, Any
 
-from .results import sol_score
+from .figures import sol_score
 
 if TYPE_CHECKING:
     import torch

@@ -9,7 +9,7 @@ from collections.abc import Iterable
 from statistics import median
 from typing import NamedTuple
 
-from .results import Kernel
+from .figures import KernelTime
 
 FLUSH = "FillFunctor<c10::complex<double>"
 MARKER = "FillFunctor<c10::complex<float>"
@@ -56,11 +56,11 @@ def span_us(call: list[Event]) -> float:
     return (max(event.end_ns for event in call) - call[0].start_ns) / 1e3
 
 
-def kernel_medians(calls: list[list[Event]]) -> list[Kernel]:
+def kernel_medians(calls: list[list[Event]]) -> list[KernelTime]:
     origins = [call[0].start_ns for call in calls]
     kernels = []
     for launches in zip(*(sorted(call, key=lambda event: event.name) for call in calls), strict=True):
         start = median(event.start_ns - origin for event, origin in zip(launches, origins, strict=True))
         duration = median(event.end_ns - event.start_ns for event in launches)
-        kernels.append(Kernel(launches[0].name[:NAME_LIMIT], start / 1e3, duration / 1e3))
+        kernels.append(KernelTime(launches[0].name[:NAME_LIMIT], start / 1e3, duration / 1e3))
     return sorted(kernels, key=lambda kernel: kernel.start_us)

@@ -7,11 +7,15 @@ from contextlib import contextmanager
 from typing import Any, Protocol, TypeVar
 
 from .check import Mismatch
-from .problem import Call, Unsupported
-from .results import Timing
+from .figures import Timing
 
+Call = Callable[[], Any]
 Key = TypeVar("Key")
 Verify = Callable[[Key, Any], None]
+
+
+class Unsupported(Exception):  # noqa: N818
+    """A contender can't take this case, or isn't installed."""
 
 
 class Timer(Protocol):

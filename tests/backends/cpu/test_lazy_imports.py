@@ -7,7 +7,7 @@ from importlib.util import find_spec
 import pytest
 
 from backends.cpu.workloads import run_python
-from ridgeline.bench.export import official
+from ridgeline.bench.export import sol_files
 
 LAZILY = """
 import sys
@@ -54,7 +54,7 @@ def test_lazy_imports_do_not_reach_triton():
 
 @needs_triton
 def test_lazy_imports_do_not_reach_an_exported_solution(tmp_path):
-    for source in json.loads(official.solution("qkv"))["sources"]:
+    for source in json.loads(sol_files.solution("qkv"))["sources"]:
         (path := tmp_path / source["path"]).parent.mkdir(parents=True, exist_ok=True)
         path.write_text(source["content"], encoding="utf-8")
     assert run_python("-c", LAZILY + IN_A_SOLUTION, tmp_path).strip() == "False"

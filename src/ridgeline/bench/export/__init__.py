@@ -1,1 +1,1 @@
-"""The suites in SOL-ExecBench's files: our kernels as solutions, and the cases as problems."""
+"""`ridgeline solution`: our GPU kernels as SOL-ExecBench solutions, and the suites as its problems."""

@@ -15,9 +15,9 @@ import torch
 from ...backends.gpu import tables
 from ...backends.gpu.device import Gpu
 from ...backends.gpu.tables import Choice
-from ...measure.problem import Case, Inputs
-from ...measure.results import Timing
+from ...measure.figures import Timing
 from ...measure.timer import Timer
+from ..contract import Case, Inputs
 from .pool import Workers
 from .spaces import candidates, refinements
 

@@ -2,27 +2,25 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import TYPE_CHECKING
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from ....measure.hardware import onednn_linear
-from ....measure.problem import Call, Inputs, Peer, Unsupported
+from ....measure.timer import Call, Unsupported
 from ....ops.fp8.format import BLOCK, E4M3_MAX, MIN_SCALE
 from ....ops.fp8.reference import dequantize
-from ..peer_tools import compiled, in_each_dtype, onednn_weight, varying
-from ..qkv import pack
-
-if TYPE_CHECKING:
-    from . import Fp8Case
+from ...contract import Inputs, Peer
+from ...peer_tools import compiled, in_each_dtype, onednn_weight, varying
+from ..qkv.peers import pack
+from .cases import Fp8Case
 
 PANEL_ROWS = 8 * BLOCK
 TYPICAL_TOKENS = 2048
 
 
-def peers(case: "Fp8Case", device: torch.device) -> dict[str, Peer]:
+def peers(case: Fp8Case, device: torch.device) -> dict[str, Peer]:
     if device.type == "cuda":
         return {"scaled_mm": partial(scaled_mm, case)}
     peer = partial(dequantized, case)
@@ -56,7 +54,7 @@ def _packed_fp8(inputs: Inputs) -> tuple[Tensor, Tensor]:
     return torch.cat([part.view(torch.uint8) for part in data]).view(data[0].dtype), torch.cat(scales)
 
 
-def _norm_tables(case: "Fp8Case", inputs: Inputs) -> tuple[Tensor, Tensor]:
+def _norm_tables(case: Fp8Case, inputs: Inputs) -> tuple[Tensor, Tensor]:
     """A weight and an is-normalised flag for every head, so that one pass covers q, k and v."""
     q, k = inputs["q_norm_weight"], inputs["k_norm_weight"]
     weights = torch.stack([q] * case.q_heads + [k] * case.kv_heads + [torch.ones_like(k)] * case.kv_heads)
@@ -76,7 +74,7 @@ def _by_chunks(function: Callable[[Tensor], Tensor], source: Tensor, target: Ten
 
 
 def dequantized(
-    case: "Fp8Case", inputs: Inputs, compute: torch.dtype, chunked: bool, onednn: bool = False
+    case: Fp8Case, inputs: Inputs, compute: torch.dtype, chunked: bool, onednn: bool = False
 ) -> Call:
     """Quantise, dequantise and multiply. Weights that arrive quantised are dequantised ahead of time."""
     x = inputs["x"].flatten(0, 1)
@@ -116,7 +114,7 @@ def _quantize_activations(x: Tensor) -> tuple[Tensor, Tensor]:
     return data.view(x.shape), scale[:, :, 0, 0].T.contiguous()
 
 
-def scaled_mm(case: "Fp8Case", inputs: Inputs) -> Call:
+def scaled_mm(case: Fp8Case, inputs: Inputs) -> Call:
     """Compiled quantisers, cuBLAS's block-scaled product, then compiled bias and norm."""
     x = inputs["x"].flatten(0, 1)
     if torch.cuda.get_device_capability(x.device)[0] != 9:

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from ....ops.fp8.reference import fp8_qkv_projection
-from ..draws import draw_normal
+from ...reference_inputs import draw_normal
 
 
 def draw_inputs(axes: dict[str, int], device: torch.device) -> dict[str, Any]:

@@ -1,25 +1,30 @@
 """Other ways to compute the mla suite. Each call returns the output and an lse."""
 
 from functools import partial
-from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from ....measure.problem import Call, Inputs, Peer, Unsupported
-from ..drawing import page_counts
-from ..peer_tools import FLASHINFER_BACKENDS, compiled, flashinfer, flashinfer_wrapper, in_each_dtype, varying
-
-if TYPE_CHECKING:
-    from . import MlaCase
+from ....measure.timer import Call, Unsupported
+from ...contract import Inputs, Peer
+from ...draw import page_counts
+from ...peer_tools import (
+    FLASHINFER_BACKENDS,
+    compiled,
+    flashinfer,
+    flashinfer_wrapper,
+    in_each_dtype,
+    varying,
+)
+from .cases import MlaCase
 
 TOKEN_CHUNK = 1024
 MAX_PADDING = 16
 TYPICAL_LENGTH = 1024
 
 
-def peers(case: "MlaCase", device: torch.device) -> dict[str, Peer]:
+def peers(case: MlaCase, device: torch.device) -> dict[str, Peer]:
     if device.type == "cuda":
         found = {f"flashinfer-{name}": partial(flashinfer_mla, case, name) for name in FLASHINFER_BACKENDS}
         return {**found, "compiled": partial(compiled_batch, case)}
@@ -32,7 +37,7 @@ def peers(case: "MlaCase", device: torch.device) -> dict[str, Peer]:
     }
 
 
-def _slots(case: "MlaCase", inputs: Inputs) -> list[Tensor]:
+def _slots(case: MlaCase, inputs: Inputs) -> list[Tensor]:
     """Each request's rows in the flattened cache."""
     pages = inputs["kv_indices"].long()
     slots = pages[:, None] * case.page_size + torch.arange(case.page_size, device=pages.device)
@@ -55,7 +60,7 @@ def _normalize(logits: Tensor) -> tuple[Tensor, Tensor]:
     return weights.to(logits.dtype), logits.amax(-1) - weights.amax(-1).log()
 
 
-def per_request(case: "MlaCase", inputs: Inputs, compute: torch.dtype, chunk: int) -> Call:
+def per_request(case: MlaCase, inputs: Inputs, compute: torch.dtype, chunk: int) -> Call:
     """A gather and two products for each request, `chunk` tokens at a time."""
     q_nope, q_pe, ckv_cache, kpe_cache = _operands(inputs)
     requests = [slots.split(chunk) for slots in _slots(case, inputs)]
@@ -79,7 +84,7 @@ def per_request(case: "MlaCase", inputs: Inputs, compute: torch.dtype, chunk: in
     return call
 
 
-def _padded_slots(case: "MlaCase", inputs: Inputs) -> Tensor:
+def _padded_slots(case: MlaCase, inputs: Inputs) -> Tensor:
     """`[batch, length]`, with -1 as padding. A multiple of 8 keeps the products' operands aligned."""
     if len(case.lengths) * max(case.lengths) > MAX_PADDING * sum(case.lengths):
         raise Unsupported(f"padding would multiply the work by over {MAX_PADDING}")
@@ -97,13 +102,13 @@ def _attend_padded(
     return (weights @ ckv).to(ckv_cache.dtype), lse
 
 
-def padded_batch(case: "MlaCase", inputs: Inputs, compute: torch.dtype) -> Call:
+def padded_batch(case: MlaCase, inputs: Inputs, compute: torch.dtype) -> Call:
     q_nope, q_pe, ckv, kpe = _operands(inputs)
     slots = _padded_slots(case, inputs)
     return lambda: _attend_padded(q_nope.to(compute), q_pe.to(compute), ckv, kpe, slots, case.sm_scale)
 
 
-def compiled_batch(case: "MlaCase", inputs: Inputs) -> Call:
+def compiled_batch(case: MlaCase, inputs: Inputs) -> Call:
     q_nope, q_pe, ckv, kpe = _operands(inputs)
     slots = _padded_slots(case, inputs)
     attend = partial(compiled(_attend_padded), varying(q_nope, 0), varying(q_pe, 0), ckv, kpe)
@@ -112,7 +117,7 @@ def compiled_batch(case: "MlaCase", inputs: Inputs) -> Call:
     return partial(attend, varying(slots, 0, 1), case.sm_scale)
 
 
-def flashinfer_mla(case: "MlaCase", backend: str, inputs: Inputs) -> Call:
+def flashinfer_mla(case: MlaCase, backend: str, inputs: Inputs) -> Call:
     q_nope, indptr = inputs["q_nope"], inputs["kv_indptr"]
     wrapper = flashinfer_wrapper(flashinfer("flashinfer.mla").BatchMLAPagedAttentionWrapper, backend, q_nope)
     wrapper.plan(

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from ....ops.mla.reference import mla_decode
-from ..draws import draw_indptr, draw_normal
+from ...reference_inputs import draw_indptr, draw_normal
 
 SM_SCALE = 0.1352337747812271
 

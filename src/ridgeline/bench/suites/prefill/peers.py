@@ -3,7 +3,6 @@
 from collections.abc import Callable, Iterator
 from functools import partial
 from itertools import accumulate
-from typing import TYPE_CHECKING
 
 import torch
 import torch.nn.functional as F
@@ -11,12 +10,11 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from ....measure.gpu_timer import Eager
-from ....measure.problem import Call, Inputs, Peer, Unsupported
-from ..drawing import page_counts
-from ..peer_tools import FLASHINFER_BACKENDS, flashinfer, flashinfer_wrapper, in_each_dtype, require_half
-
-if TYPE_CHECKING:
-    from . import PrefillCase
+from ....measure.timer import Call, Unsupported
+from ...contract import Inputs, Peer
+from ...draw import page_counts
+from ...peer_tools import FLASHINFER_BACKENDS, flashinfer, flashinfer_wrapper, in_each_dtype, require_half
+from .cases import PrefillCase
 
 QUERY_CHUNK = 256
 PRODUCT_CHUNK = 96
@@ -24,7 +22,7 @@ PRODUCT_CHUNK = 96
 GPU_LOOP_REQUESTS = 5
 
 
-def peers(case: "PrefillCase", device: torch.device) -> dict[str, Peer]:
+def peers(case: PrefillCase, device: torch.device) -> dict[str, Peer]:
     if device.type == "cpu":
         fused = in_each_dtype("sdpa", partial(sdpa, case), case.dtype)
         return fused | in_each_dtype("products", partial(products, case), case.dtype)
@@ -40,7 +38,7 @@ def peers(case: "PrefillCase", device: torch.device) -> dict[str, Peer]:
     }
 
 
-def sdpa(case: "PrefillCase", inputs: Inputs, compute: torch.dtype) -> Call:
+def sdpa(case: PrefillCase, inputs: Inputs, compute: torch.dtype) -> Call:
     """`scaled_dot_product_attention` on each request, with masks and page lists made ahead of time."""
     q, k, v = inputs["q"], inputs["k"], inputs["v"]
     # The fused kernels want one head size, except cuDNN's and the memory-efficient one.
@@ -72,7 +70,7 @@ def sdpa(case: "PrefillCase", inputs: Inputs, compute: torch.dtype) -> Call:
     return call
 
 
-def products(case: "PrefillCase", inputs: Inputs, compute: torch.dtype) -> Call:
+def products(case: PrefillCase, inputs: Inputs, compute: torch.dtype) -> Call:
     """Two batched products for each chunk of queries. In bf16 they reach oneDNN, which SDPA may not."""
     q, group, pieces = inputs["q"], case.q_heads // case.kv_heads, []
     for rows, read, _ in _pieces(case, inputs, compute, max(case.q_lens)):
@@ -105,7 +103,7 @@ def _mask(like: Tensor, q_len: int, kv_len: int, window: int | None, dtype: torc
 
 
 def _pieces(
-    case: "PrefillCase", inputs: Inputs, compute: torch.dtype, size: int
+    case: PrefillCase, inputs: Inputs, compute: torch.dtype, size: int
 ) -> Iterator[tuple[slice, Callable[[Tensor], Tensor], Tensor | None]]:
     """For each `size` queries: their rows, how to read their keys, and a mask unless plainly causal."""
     window = case.window_left
@@ -130,7 +128,7 @@ def _read_pages(pages: Tensor, rows: slice, cache: Tensor) -> Tensor:
     return cache.index_select(0, pages).flatten(0, 1)[rows]
 
 
-def _sdpa_on(backends: list[SDPBackend], case: "PrefillCase", inputs: Inputs) -> Call:
+def _sdpa_on(backends: list[SDPBackend], case: PrefillCase, inputs: Inputs) -> Call:
     call = sdpa(case, inputs, case.dtype)
 
     def restricted() -> tuple[Tensor]:
@@ -140,14 +138,14 @@ def _sdpa_on(backends: list[SDPBackend], case: "PrefillCase", inputs: Inputs) ->
     return restricted
 
 
-def cudnn(case: "PrefillCase", inputs: Inputs) -> Call:
+def cudnn(case: PrefillCase, inputs: Inputs) -> Call:
     require_half(inputs["q"])
     if min(case.kv_lens) == 1:
         raise Unsupported("PyTorch doesn't give cuDNN a single key")
     return _sdpa_on([SDPBackend.CUDNN_ATTENTION], case, inputs)
 
 
-def _ragged_arguments(case: "PrefillCase", inputs: Inputs) -> tuple[tuple[Tensor, ...], tuple[object, ...]]:
+def _ragged_arguments(case: PrefillCase, inputs: Inputs) -> tuple[tuple[Tensor, ...], tuple[object, ...]]:
     require_half(inputs["q"])
     if case.page_size is not None:
         raise Unsupported("has no paging")
@@ -155,7 +153,7 @@ def _ragged_arguments(case: "PrefillCase", inputs: Inputs) -> tuple[tuple[Tensor
     return (inputs["q"], inputs["k"], inputs["v"]), lengths
 
 
-def varlen_attn(case: "PrefillCase", inputs: Inputs) -> Call:
+def varlen_attn(case: PrefillCase, inputs: Inputs) -> Call:
     """The kernel behind `varlen_attn`, called directly: the wrapper launches a needless fill after it."""
     qkv, lengths = _ragged_arguments(case, inputs)
     if case.value_dim != case.head_dim:
@@ -167,7 +165,7 @@ def varlen_attn(case: "PrefillCase", inputs: Inputs) -> Call:
     return partial(forward, *qkv, *lengths, 0.0, not window, False, scale=inputs["sm_scale"], **window)
 
 
-def cudnn_ragged(case: "PrefillCase", inputs: Inputs) -> Call:
+def cudnn_ragged(case: PrefillCase, inputs: Inputs) -> Call:
     qkv, lengths = _ragged_arguments(case, inputs)
     causal = max(case.q_lens) > 1
     if case.window_left is not None or (causal and case.q_lens != case.kv_lens):
@@ -177,7 +175,7 @@ def cudnn_ragged(case: "PrefillCase", inputs: Inputs) -> Call:
     return Eager(partial(forward, *qkv, None, *lengths, True, 0.0, causal, False, scale=inputs["sm_scale"]))
 
 
-def flashinfer_prefill(case: "PrefillCase", backend: str, inputs: Inputs) -> Call:
+def flashinfer_prefill(case: PrefillCase, backend: str, inputs: Inputs) -> Call:
     q, k, v = inputs["q"], inputs["k"], inputs["v"]
     options = {
         "num_qo_heads": case.q_heads,

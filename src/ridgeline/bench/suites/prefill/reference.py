@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from ....ops.prefill.reference import ragged_prefill
-from ..draws import draw_indptr, draw_normal
+from ...reference_inputs import draw_indptr, draw_normal
 
 
 def draw_inputs(axes: dict[str, int], device: torch.device) -> dict[str, Any]:

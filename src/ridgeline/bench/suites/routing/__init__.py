@@ -1,103 +1,18 @@
 """DeepSeek-V3's group-limited choice of experts, router product included."""
 
-from dataclasses import dataclass
-from typing import Any
-
-import torch
-from torch import Tensor
-
-from .... import ops
-from ....measure.check import check_routing
-from ....measure.problem import Case, Inputs, Peer, Suite
-from ..drawing import SHAPES, Draw, label
-from . import peers
-
-OFFICIAL = SHAPES["routing"]
-# Wide enough for logits rounded to bf16, which PyTorch's CPU product can't avoid.
-PEER_TOLERANCE = 0.02
-
-
-@dataclass(frozen=True)
-class ExpectedRouting:
-    logits: Tensor
-    bias: Tensor
-    options: dict[str, Any]
-    dtype: torch.dtype = torch.float64
-
-    def check(self, result: Any) -> None:
-        check_routing(result[0], result[1], self.logits, self.bias, **self.options)
-
-    def check_peer(self, result: Any) -> None:
-        loose: dict[str, Any] = {"tie": PEER_TOLERANCE, "weight_tolerance": PEER_TOLERANCE}
-        check_routing(result[0], result[1].long(), self.logits, self.bias, **self.options | loose)
-
-
-@dataclass(frozen=True)
-class RoutingCase(Case):
-    tokens: int
-    hidden: int
-    experts: int
-    num_groups: int
-    top_groups: int
-    top_k: int
-    scale: float
-    dtype: torch.dtype = torch.bfloat16
-
-    @property
-    def name(self) -> str:
-        official = all(getattr(self, key) == value for key, value in OFFICIAL["constants"].items())
-        return label(f"t{self.tokens}", self.dtype, None if official else f"k{self.hidden} e{self.experts}")
-
-    @property
-    def options(self) -> dict[str, Any]:
-        return {key: getattr(self, key) for key in ("top_k", "num_groups", "top_groups", "scale")}
-
-    @property
-    def flops(self) -> int:
-        return 2 * self.tokens * self.hidden * self.experts
-
-    @property
-    def bytes(self) -> int:
-        floats = (self.tokens + self.experts) * self.hidden + self.experts
-        return floats * self.dtype.itemsize + self.tokens * self.top_k * (4 + 8)
-
-    def inputs(self, device: torch.device | str, seed: int = 0) -> Inputs:
-        draw = Draw(device, self.dtype, seed)
-        return {
-            "x": draw.normal(self.tokens, self.hidden),
-            "weight": draw.weight(self.experts, self.hidden),
-            "bias": draw.normal(self.experts),
-            **self.options,
-        }
-
-    def run(self, inputs: Inputs) -> Any:
-        return ops.route_experts(**inputs)
-
-    def expected(self, inputs: Inputs) -> ExpectedRouting:
-        return ExpectedRouting(
-            inputs["x"].double() @ inputs["weight"].double().T, inputs["bias"], self.options
-        )
-
-    def peers(self, device: torch.device) -> dict[str, Peer]:
-        return peers.peers(self, device)
-
-
-def _case(tokens: int, **changes: Any) -> RoutingCase:
-    return RoutingCase(tokens, **OFFICIAL["constants"] | changes)
-
-
-_UNGROUPED = {"num_groups": 1, "top_groups": 1}
+from ...contract import Suite
+from . import cases, peers, problem
 
 SUITE = Suite(
     "routing",
-    full=[_case(**case) for case in OFFICIAL["cases"]],
-    spread=[0, 5, 8, 11, 13, 15],
-    wide=[
-        *(_case(tokens, hidden=7168) for tokens in (1, 8, 64, 512)),
-        *(_case(tokens, hidden=2048, experts=64, top_k=6, **_UNGROUPED) for tokens in (16, 4096)),
-        *(_case(tokens, hidden=7168, experts=384, **_UNGROUPED) for tokens in (16, 4096)),
-        _case(2048, hidden=5120, experts=160, top_groups=3, top_k=6),
-        _case(2048, dtype=torch.float16),
-        _case(2048, dtype=torch.float32),
-    ],
+    full=cases.FULL,
+    spread=cases.SPREAD,
+    wide=cases.WIDE,
+    peers=peers.peers,
+    function="route_experts",
+    signature=(
+        "x[tokens,hidden] weight[experts,hidden] bias[experts] "
+        "-> weights[tokens,top_k]:fp32 ids[tokens,top_k]:int64"
+    ),
+    problem=problem.PROBLEM,
 )

@@ -1,22 +1,20 @@
 """Other ways to compute the routing suite. Each call returns weights and ids."""
 
 from functools import partial
-from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
 
 from ....measure.hardware import onednn_linear
-from ....measure.problem import Call, Inputs, Peer
-from ..peer_tools import compiled, flashinfer, in_each_dtype, onednn_weight, varying
-
-if TYPE_CHECKING:
-    from . import RoutingCase
+from ....measure.timer import Call
+from ...contract import Inputs, Peer
+from ...peer_tools import compiled, flashinfer, in_each_dtype, onednn_weight, varying
+from .cases import RoutingCase
 
 ROW_CHUNK = 256
 
 
-def peers(case: "RoutingCase", device: torch.device) -> dict[str, Peer]:
+def peers(case: RoutingCase, device: torch.device) -> dict[str, Peer]:
     if device.type == "cuda":
         return {"compiled": partial(compiled_chain, case), "flashinfer": partial(flashinfer_topk, case)}
     found = in_each_dtype("whole", partial(eager_chain, case), case.dtype, chunk=case.tokens)
@@ -38,7 +36,7 @@ def _weights(chosen: Tensor, scale: float) -> Tensor:
 
 
 def eager_chain(
-    case: "RoutingCase", inputs: Inputs, compute: torch.dtype, chunk: int, onednn: bool = False
+    case: RoutingCase, inputs: Inputs, compute: torch.dtype, chunk: int, onednn: bool = False
 ) -> Call:
     """The weight is converted ahead of time, and x `chunk` rows at a time."""
     x, weight, bias = inputs["x"], inputs["weight"], inputs["bias"].float()
@@ -95,14 +93,14 @@ def _logits(inputs: Inputs) -> Call:
     return partial(torch.mm, x, weight, out_dtype=torch.float32)
 
 
-def compiled_chain(case: "RoutingCase", inputs: Inputs) -> Call:
+def compiled_chain(case: RoutingCase, inputs: Inputs) -> Call:
     logits = _logits(inputs)
     select = partial(compiled(_fusable_chain), bias=inputs["bias"].float(), **case.options)
     select(varying(logits(), 0))  # compiles now, so that a failure is not retried on every case
     return lambda: select(varying(logits(), 0))
 
 
-def flashinfer_topk(case: "RoutingCase", inputs: Inputs) -> Call:
+def flashinfer_topk(case: RoutingCase, inputs: Inputs) -> Call:
     select = flashinfer("flashinfer.fused_moe").fused_topk_deepseek
     if case.num_groups == 1 and case.experts <= 384 and case.top_k <= 8:
         select = partial(select, skip_check=True)  # its kernel takes one group, but its Python check doesn't

@@ -6,10 +6,10 @@ from pathlib import Path
 import numpy as np
 from matplotlib.figure import Figure
 
-from ..measure.results import Run, summarize
+from ..results import BenchRun, summarize
 
 
-def draw(run: Run, folder: Path) -> list[Path]:
+def draw(run: BenchRun, folder: Path) -> list[Path]:
     """Write `roofline-<device>.png` and `ratios-<device>.png` into the folder."""
     if not any(case.passed for case in run.cases):
         raise ValueError("nothing to plot: no case passed")
@@ -22,7 +22,7 @@ def draw(run: Run, folder: Path) -> list[Path]:
     return paths
 
 
-def _roofline(run: Run) -> Figure:
+def _roofline(run: BenchRun) -> Figure:
     figure = Figure(figsize=(8, 5), layout="constrained")
     axes = figure.subplots()
     for index, (suite, cases) in enumerate(run.by_suite().items()):
@@ -41,7 +41,7 @@ def _roofline(run: Run) -> Figure:
     return figure
 
 
-def _ratios(run: Run) -> Figure:
+def _ratios(run: BenchRun) -> Figure:
     suites = run.by_suite()
     figure = Figure(figsize=(12, 0.4 + 2.8 * len(suites)), layout="constrained")
     for index, (suite, cases) in enumerate(suites.items()):

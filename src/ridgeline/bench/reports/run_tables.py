@@ -5,17 +5,17 @@ from collections import Counter
 from rich.console import Console
 from rich.text import Text
 
-from ..measure.results import CaseResult, Run, summarize
-from ..measure.screen import format_rate, format_ratio, format_share, format_time, make_table, plain, say
+from ...measure.screen import format_rate, format_ratio, format_share, format_time, make_table, plain, say
+from ..results import BenchRun, CaseResult, summarize
 
 
-def print_environment(console: Console, run: Run) -> None:
+def print_environment(console: Console, run: BenchRun) -> None:
     for key in ("hardware", "timer", "versions", "warning"):
         if key in run.environment:
             console.print(Text.assemble((f"{key.capitalize()}: ", "bold"), plain(run.environment[key])))
 
 
-def print_ending(console: Console, run: Run) -> None:
+def print_ending(console: Console, run: BenchRun) -> None:
     if run.limits.bytes_per_s:
         rates = [f"{name} {format_rate(rate, 'FLOP/s')}" for name, rate in run.limits.flops_per_s.items()]
         rates.append(f"copy {format_rate(run.limits.bytes_per_s, 'B/s')}")
@@ -24,7 +24,7 @@ def print_ending(console: Console, run: Run) -> None:
         say(console, "This run was stopped before its end.")
 
 
-def print_suite(console: Console, run: Run, suite: str) -> None:
+def print_suite(console: Console, run: BenchRun, suite: str) -> None:
     cases = run.by_suite()[suite]
     summary = summarize(cases)
     on_gpu = run.environment["device"] == "cuda"

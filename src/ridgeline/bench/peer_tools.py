@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...measure.problem import Peer, Unsupported
-from .drawing import SHORT_NAMES
+from ..measure.timer import Unsupported
+from .contract import SHORT_NAMES, Peer
 
 FLASHINFER_BACKENDS = ("fa2", "fa3")
 

@@ -6,46 +6,19 @@ import re
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
-from dataclasses import fields, is_dataclass
 from importlib import metadata
 from pathlib import Path
 
-from ..index import measured, sol
-from ..index.bundle import Bundle
-from ..index.digests import Json, digest
-from ..measure import recording
-from ..measure.gpu_timer import BY_EVENTS
-from ..measure.hardware import dtype_name
-from ..measure.problem import Case, Suite
-from ..measure.results import CaseResult, Run, Timing, summarize
+from ...index import measured, sol
+from ...index.bundle import Bundle
+from ...index.digests import Json, digest
+from ...measure import recording
+from ...measure.figures import Timing
+from ...measure.gpu_timer import BY_EVENTS
+from ...measure.hardware import dtype_name
+from ..contract import Case, Suite
+from ..results import BenchRun, CaseResult, summarize
 
-# `name[axes]:dtype`; with no dtype, the case's.
-_PROJECTION = (
-    "x[batch,seq_len,hidden] q_weight[q_width,hidden] k_weight[kv_width,hidden] v_weight[kv_width,hidden] "
-    "q_bias[q_width] k_bias[kv_width] v_bias[kv_width] {} -> q[batch,seq_len,q_heads,head_dim] "
-    "k[batch,seq_len,kv_heads,head_dim] v[batch,seq_len,kv_heads,head_dim]"
-)
-OPERATIONS = {
-    "prefill": (
-        "ragged_prefill",
-        "q[tokens,q_heads,head_dim] k[kv_tokens,kv_heads,head_dim] v[kv_tokens,kv_heads,value_dim] "
-        "qo_indptr[len_indptr]:int32 -> out[tokens,q_heads,value_dim] lse[tokens,q_heads]:fp32",
-    ),
-    "mla": (
-        "mla_decode",
-        "q_nope[batch,heads,latent_dim] q_pe[batch,heads,rope_dim] ckv_cache[pages,page_size,latent_dim] "
-        "kpe_cache[pages,page_size,rope_dim] kv_indptr[len_indptr]:int32 kv_indices[used_pages]:int32 "
-        "-> out[batch,heads,latent_dim] lse[batch,heads]:fp32",
-    ),
-    "qkv": ("qkv_projection", _PROJECTION.format("")),
-    "fp8": ("fp8_qkv_projection", _PROJECTION.format("q_norm_weight[head_dim] k_norm_weight[head_dim]")),
-    "routing": (
-        "route_experts",
-        "x[tokens,hidden] weight[experts,hidden] bias[experts] "
-        "-> weights[tokens,top_k]:fp32 ids[tokens,top_k]:int64",
-    ),
-}
-_TOTALS = {"q_lens": "tokens", "kv_lens": "kv_tokens", "lengths": "kv_tokens"}
 _STATUSES = {
     "ok": "passed",
     "wrong": "incorrect_numerical",
@@ -57,17 +30,19 @@ _CORRECTNESS = {
     "description": "Every case is checked against a higher-precision oracle: Ridgeline row by row, within "
     "twice plain PyTorch's error plus one ulp, and its peers more loosely.",
 }
-_PACKAGE = Path(__file__).parents[1]
+_PACKAGE = Path(__file__).parents[2]
 
 
-def record(run: Run, suite: Suite, cases: Sequence[Case], machine: Json, db: Path | None) -> dict[str, str]:
+def record(
+    run: BenchRun, suite: Suite, cases: Sequence[Case], machine: Json, db: Path | None
+) -> dict[str, str]:
     """Record as many of `cases` as the run has finished. Returns each contender's digest, ours first."""
     results = run.by_suite().get(suite.name, [])
     cases = cases[: len(results)]
     if not cases:
         return {}
     bundle = Bundle()
-    operation = _add_operation(bundle, suite.name)
+    operation = _add_operation(bundle, suite)
     selection = {tuple(map(id, suite.full)): "full", tuple(map(id, suite.default)): "spread"}
     labels = {"selection": selection.get(tuple(map(id, cases)), "custom")}
     about = sol.metadata(f"ridgeline {suite.name}", description=suite.note, labels=labels)
@@ -80,7 +55,7 @@ def record(run: Run, suite: Suite, cases: Sequence[Case], machine: Json, db: Pat
     labels = {"baseline": "fastest peer"} | recording.busy_note(run.environment.get("warning"))
 
     digests = {}
-    # They ran together. With the fastest peer first, the slower ones set no records for ours to break.
+    # The index logs each run that beats all earlier ones. With the fastest peer first, no other peer does.
     ratios = summarize(results).peer_ratios
     peers = dict.fromkeys(peer for result in results for peer in result.peers)
     for name in [*sorted(peers, key=lambda peer: ratios.get(peer, (math.inf,))), "ridgeline"]:
@@ -109,35 +84,29 @@ def _fastest(timings: Iterable[Timing]) -> list[float]:
     return min(timed, key=lambda timing: timing.median_us).samples_us if timed else []
 
 
-def _add_operation(bundle: Bundle, suite: str) -> str:
-    function, signature = OPERATIONS.get(suite, (suite, "->"))
-    definition: Json = {"name": function, "op_type": suite, "axes": {}}
-    for key, side in zip(("inputs", "outputs"), signature.split("->"), strict=True):
+def _add_operation(bundle: Bundle, suite: Suite) -> str:
+    definition: Json = {"name": suite.function, "op_type": suite.name, "axes": {}}
+    for key, side in zip(("inputs", "outputs"), suite.signature.split("->"), strict=True):
         definition[key] = {}
         for name, axes, dtype in re.findall(r"(\w+)\[(.*?)\](?::(\w+))?", side):
             definition[key][name] = {"shape": axes.split(","), "dtype": dtype or "float"}
             definition["axes"] |= {axis: {"type": "var"} for axis in axes.split(",")}
-    return sol.add_operation(bundle, definition, expression=f"ridgeline.reference.{function}")
+    return sol.add_operation(bundle, definition, expression=f"ridgeline.reference.{suite.function}")
 
 
 def _outcomes(cases: Sequence[Case], results: Sequence[CaseResult]) -> list[measured.CaseOutcome]:
     outcomes, seen = [], Counter[str]()
     for case, result in zip(cases, results, strict=True):
-        values: Json = (
-            {field.name: getattr(case, field.name) for field in fields(case)} if is_dataclass(case) else {}
-        )
-        axes = {name: value for name, value in values.items() if type(value) is int}
-        for name in _TOTALS.keys() & values.keys():
-            axes |= {"batch": len(values[name]), _TOTALS[name]: sum(values[name])}
-        if "seq_len" in axes:
-            axes["tokens"] = axes["batch"] * axes["seq_len"]
         seen[case.name] += 1
         name = case.name + f" #{seen[case.name]}" * (seen[case.name] > 1)
-        # Axes hold only totals. This covers the rest: each request's length, the dtype and the scalars.
+        # Cases with equal axes may differ in their requests' lengths, their dtype or their scalars.
         # Unset options are left out, so that a new one doesn't move the old cases to another group.
-        fingerprint = digest(repr(sorted(item for item in values.items() if item[1] is not None)))[7:19]
+        given = sorted(item for item in case.parameters.items() if item[1] is not None)
+        fingerprint = digest(repr(given))[7:19]
         limit = round(result.limit_us * 1000)
-        outcomes.append(measured.CaseOutcome(f"{name} {fingerprint}", name, axes, "passed", limit_ns=limit))
+        outcomes.append(
+            measured.CaseOutcome(f"{name} {fingerprint}", name, case.axes, "passed", limit_ns=limit)
+        )
     return outcomes
 
 
@@ -146,7 +115,7 @@ def _add_implementation(
 ) -> str:
     ours = name == "ridgeline"
     project = "ridgeline" if ours else "flashinfer-python" if name.startswith("flashinfer") else "torch"
-    content = _source_digest(["ops", "backends"] if ours else ["bench/suites"])
+    content = _source_digest(["ops", "backends"] if ours else ["bench"])
     version = "unreleased"
     with suppress(metadata.PackageNotFoundError):
         version = metadata.version(project)

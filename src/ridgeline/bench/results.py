@@ -1,41 +1,14 @@
 """What a benchmark run records, the figures derived from it, and its JSON file. Times are microseconds."""
 
 import json
-from collections.abc import Iterable
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from statistics import fmean, geometric_mean, median
-from typing import Literal
+from statistics import fmean, geometric_mean
+
+from ..measure.figures import Limits, Timing, geomean, sol_score
 
 FORMAT = "ridgeline-bench/1"
 MAX_FILE_BYTES = 256 * 2**20  # many times a run of every case
-
-Status = Literal["ok", "wrong", "error", "unsupported"]
-
-
-@dataclass
-class Kernel:
-    """Medians for one of a call's GPU kernels; `start_us` counts from the start of the call's first."""
-
-    name: str
-    start_us: float
-    duration_us: float
-
-
-@dataclass
-class Timing:
-    """One contender's outcome. Unless the status is "ok" it has a reason and no samples."""
-
-    status: Status = "ok"
-    reason: str | None = None
-    samples_us: list[float] = field(default_factory=list)
-    mode: Literal["eager", "graph"] = "eager"
-    host_us: float | None = None
-    kernels: list[Kernel] = field(default_factory=list)
-
-    @property
-    def median_us(self) -> float:
-        return median(self.samples_us)
 
 
 @dataclass
@@ -90,17 +63,8 @@ class CaseResult:
         )
 
 
-def sol_score(latency: float, baseline: float, limit: float) -> float:
-    """0.5 at the baseline and 1 at the limit."""
-    headroom = baseline - limit
-    # Data left in a cache can beat the limit by so much that the formula would change sign.
-    if headroom <= 0 or latency - limit + headroom <= 0:
-        return float(latency <= limit)
-    return headroom / (latency - limit + headroom)
-
-
 @dataclass
-class Summary:
+class SuiteSummary:
     """Geometric means over the cases that passed; the score is an arithmetic mean with failures as 0."""
 
     cases: int
@@ -112,14 +76,14 @@ class Summary:
     peer_ratios: dict[str, tuple[float, int]]  # with the number of cases that the peer was timed on
 
 
-def summarize(cases: list[CaseResult]) -> Summary:
+def summarize(cases: list[CaseResult]) -> SuiteSummary:
     passed = [case for case in cases if case.passed]
     scores = [case.score for case in cases if case.score is not None]
     by_peer: dict[str, list[float]] = {}
     for case in passed:
         for name, ratio in case.ratios.items():
             by_peer.setdefault(name, []).append(ratio)
-    return Summary(
+    return SuiteSummary(
         cases=len(cases),
         passed=len(passed),
         latency_us=geomean(case.ours.median_us for case in passed),
@@ -130,22 +94,8 @@ def summarize(cases: list[CaseResult]) -> Summary:
     )
 
 
-def geomean(values: Iterable[float | None]) -> float | None:
-    """Of those that are known."""
-    known = [value for value in values if value]
-    return geometric_mean(known) if known else None
-
-
 @dataclass
-class Limits:
-    """The best rates that PyTorch reached on the device during the run."""
-
-    bytes_per_s: float = 0.0
-    flops_per_s: dict[str, float] = field(default_factory=dict)  # by operand dtype
-
-
-@dataclass
-class Run:
+class BenchRun:
     environment: dict[str, str]
     limits: Limits
     cases: list[CaseResult] = field(default_factory=list)
@@ -175,7 +125,7 @@ class Run:
         partial.replace(path)
 
     @classmethod
-    def load(cls, path: Path) -> "Run":
+    def load(cls, path: Path) -> "BenchRun":
         from ..index.formats.text_file import read_text
         from ..index.validation import Shape
 
@@ -190,8 +140,8 @@ class Run:
         return run
 
 
-def _check_figures(run: Run) -> None:
-    """What the tables and plots divide by, or take the logarithm of."""
+def _check_figures(run: BenchRun) -> None:
+    """Rejects values that the tables and plots couldn't divide by, or take the logarithm of."""
     if run.environment.get("device") not in ("cpu", "cuda") or "hardware" not in run.environment:
         raise ValueError("environment: needs its hardware, and a device of cpu or cuda")
     if not all(0 <= rate < 1e30 for rate in (run.limits.bytes_per_s, *run.limits.flops_per_s.values())):

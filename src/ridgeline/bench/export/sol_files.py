@@ -3,20 +3,19 @@
 import json
 from typing import Any
 
-from ..suites import SUITES
-from ..suites.drawing import SHAPES
+from .. import catalog
+from ..contract import Suite
 from . import sources
-from .problems import PROBLEMS
 
 PACKAGE = "ridgeline_kernels"
-SUITE_FOLDERS = sources.ROOT / "bench" / "suites"
 
 
 def solution(suite: str) -> str:
     """The text of `solution.json`."""
+    folder = catalog.folder(suite)
     files = {
-        "kernel.py": f"from {PACKAGE}.bench.suites.{suite}.solution import run\n",
-        **sources.as_package(SUITE_FOLDERS / suite / "solution.py", PACKAGE),
+        "kernel.py": f"from {PACKAGE}.bench.suites.{folder.name}.solution import run\n",
+        **sources.as_package(folder / "solution.py", PACKAGE),
     }
     spec = {
         "languages": ["triton"],
@@ -27,7 +26,7 @@ def solution(suite: str) -> str:
     }
     document = {
         "name": f"ridgeline_{suite}",
-        "definition": SHAPES[suite]["problem"],
+        "definition": catalog.facts(suite)["problem"],
         "author": "Ridgeline",
         "description": f"Ridgeline's {suite} kernel (Apache-2.0).",
         "spec": spec,
@@ -36,18 +35,19 @@ def solution(suite: str) -> str:
     return json.dumps(document, indent=2) + "\n"
 
 
-def problem(suite: str, small: bool = False) -> dict[str, str]:
+def problem(suite: Suite, small: bool = False) -> dict[str, str]:
     """The text of `definition.json` and `workload.jsonl`, by name."""
-    facts = PROBLEMS[suite]
-    reference = sources.as_one_file(SUITE_FOLDERS / suite / "reference.py")
+    if (facts := suite.problem) is None:
+        raise ValueError(f"the {suite.name} suite has no official problem")
+    reference = sources.as_one_file(catalog.folder(suite.name) / "reference.py")
     if facts.lengths and not small:
         reference += f"\n\nLENGTHS.update({ {(len(each), sum(each)): each for each in facts.lengths} })\n"
     is_custom = "def draw_inputs(" in reference
     constants = facts.constants | (facts.small_constants if small else {})
-    shapes = "Small shapes." if small else f"The official shapes. {SUITES[suite].note}".strip()
+    shapes = "Small shapes." if small else f"The official shapes. {suite.note}".strip()
     definition = {
-        "name": SHAPES[suite]["problem"],
-        "description": f"Ridgeline's {suite} suite, with its own reference and inputs. {shapes}",
+        "name": catalog.facts(suite.name)["problem"],
+        "description": f"Ridgeline's {suite.name} suite, with its own reference and inputs. {shapes}",
         "axes": {name: {"type": "var"} for name in facts.workloads[0]}
         | {name: {"type": "const", "value": value} for name, value in constants.items()}
         | {name: {"type": "expr", "expression": text} for name, text in facts.expressions.items()},
@@ -61,7 +61,12 @@ def problem(suite: str, small: bool = False) -> dict[str, str]:
     tolerance = {"max_atol": facts.atol, "max_rtol": facts.rtol}
     lines = [
         json.dumps(
-            {"uuid": f"ridgeline-{suite}-{index}", "axes": axes, "inputs": inputs, "tolerance": tolerance}
+            {
+                "uuid": f"ridgeline-{suite.name}-{index}",
+                "axes": axes,
+                "inputs": inputs,
+                "tolerance": tolerance,
+            }
         )
         for index, axes in enumerate(facts.small if small else facts.workloads)
     ]

@@ -1,0 +1,1 @@
+"""Where a run's results go: tables, plots and the index."""
