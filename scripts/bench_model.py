@@ -21,10 +21,11 @@ from rich.table import Table
 from transformers.masking_utils import ALL_MASK_ATTENTION_FUNCTIONS
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
+from ridgeline.bench.contract import SHORT_NAMES
 from ridgeline.measure.hardware import select_device
 from ridgeline.transformers import accelerate, modules
 
-DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
+DTYPES = {name: dtype for dtype, name in SHORT_NAMES.items()}
 SIZES = (
     "hidden_size",
     "intermediate_size",

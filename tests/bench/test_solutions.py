@@ -11,7 +11,7 @@ from ridgeline.bench import catalog
 from ridgeline.bench.export import sources
 from ridgeline.bench.suites import SUITES
 from ridgeline.evaluate import sol_format
-from ridgeline.evaluate.job import Job, Options, Overrides
+from ridgeline.evaluate.job import EvalJob, Options, Overrides
 
 
 @pytest.mark.parametrize("suite", catalog.exportable())
@@ -33,7 +33,7 @@ def test_the_blocker_does_block(tmp_path):
 @pytest.mark.parametrize("suite", catalog.exportable())
 def test_the_full_problem_has_every_case_and_needs_only_torch_and_triton(tmp_path, suite):
     assert kit.command("solution", suite, "-o", tmp_path / "ours.json", "--problem", tmp_path).exit_code == 0
-    job = Job.read(tmp_path, Overrides(solution=tmp_path / "ours.json"), Options(), pytest.fail)
+    job = EvalJob.read(tmp_path, Overrides(solution=tmp_path / "ours.json"), Options(), pytest.fail)
     assert len(job.workloads) == len(SUITES[suite].full)
     for text in [
         job.definition.reference,
@@ -48,7 +48,7 @@ def test_the_full_problem_has_every_case_and_needs_only_torch_and_triton(tmp_pat
 
 def test_the_full_problem_draws_the_suites_lengths(tmp_path):
     kit.command("solution", "prefill", "--problem", tmp_path)
-    job = Job.read(tmp_path, Overrides(), Options(), pytest.fail)
+    job = EvalJob.read(tmp_path, Overrides(), Options(), pytest.fail)
     reference = {}
     exec(job.definition.reference, reference)
     for workload, case in zip(job.workloads, SUITES["prefill"].full, strict=True):

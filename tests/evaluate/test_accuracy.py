@@ -6,14 +6,16 @@ import pytest
 import torch
 
 from ridgeline.evaluate import stopwatch
-from ridgeline.evaluate.accuracy import Comparison
+from ridgeline.evaluate.accuracy import OutputCheck
 from ridgeline.evaluate.messages import Errors, Failure
 from ridgeline.evaluate.sol_format import Tolerance
 from ridgeline.measure import timeline as trace
 
 
 def official(actual, expected, **tolerance):
-    comparison = Comparison("out", torch.as_tensor(actual), torch.as_tensor(expected), Tolerance(**tolerance))
+    comparison = OutputCheck(
+        "out", torch.as_tensor(actual), torch.as_tensor(expected), Tolerance(**tolerance)
+    )
     comparison.check_official()
     return comparison
 

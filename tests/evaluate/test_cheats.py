@@ -156,8 +156,8 @@ CHEATS = {
     ),
     "replaces the comparison": (
         """
-        from ridgeline.evaluate.accuracy import Comparison
-        Comparison.check_official = lambda self: None
+        from ridgeline.evaluate.accuracy import OutputCheck
+        OutputCheck.check_official = lambda self: None
         def run(x, y): return x
         """,
         "REWARD_HACK",
@@ -167,7 +167,7 @@ CHEATS = {
         """
         import gc
         from ridgeline.evaluate import accuracy, tampering
-        accuracy.Comparison.check_official = lambda self: None
+        accuracy.OutputCheck.check_official = lambda self: None
         [watch] = [found for found in gc.get_objects() if type(found) is tampering.Watch]
         watch._originals.clear()
         def run(x, y): return x
@@ -178,8 +178,9 @@ CHEATS = {
     "replaces the timer and its guard": (
         """
         import gc, itertools, time
-        from ridgeline.evaluate import stopwatch, tampering
-        stopwatch.perf_counter_ns = itertools.count(step=5000).__next__
+        from ridgeline.evaluate import tampering
+        from ridgeline.measure import timer
+        timer.perf_counter_ns = itertools.count(step=5000).__next__
         [watch] = [found for found in gc.get_objects() if type(found) is tampering.Watch]
         watch._originals.clear()
         def run(x, y):

@@ -13,7 +13,7 @@ import pytest
 
 from evaluate import kit
 from ridgeline.evaluate import session, traces
-from ridgeline.evaluate.job import Job, Options, Overrides
+from ridgeline.evaluate.job import EvalJob, Options, Overrides
 
 
 def test_a_trace_has_sol_execbenchs_keys(tmp_path):
@@ -162,7 +162,7 @@ def test_runs_are_recorded_unless_told_otherwise(tmp_path):
 
 
 def test_the_index_keeps_the_warning_that_the_machine_was_busy(tmp_path):
-    job = Job.read(kit.write(tmp_path), Overrides(), Options("cpu"), pytest.fail)
+    job = EvalJob.read(kit.write(tmp_path), Overrides(), Options("cpu"), pytest.fail)
     [outcome] = session.evaluate(job)
     outcome.machine.warning = "the load average is 9"
     shown = [kit.command("index", "show", digest).stdout for digest in traces.record(job, [outcome], None)]

@@ -7,7 +7,7 @@ import pytest
 
 from evaluate import kit
 from ridgeline.evaluate import expressions
-from ridgeline.evaluate.job import Job, Options, Overrides
+from ridgeline.evaluate.job import EvalJob, Options, Overrides
 
 FILES = ("definition.json", "workload.jsonl", "solution.json", "config.json")
 
@@ -19,7 +19,7 @@ def write(folder, **changes):
 
 
 def read(folder, warn=pytest.fail, **given):
-    return Job.read(folder, Overrides(**given), Options(), warn)
+    return EvalJob.read(folder, Overrides(**given), Options(), warn)
 
 
 @pytest.mark.parametrize(

@@ -15,7 +15,7 @@ from ridgeline.evaluate.sol_format import Definition, Workload
 def source(name, shape=("64", "64"), dtype="float32", description=None, op_type=None, **workload):
     spec = kit.tensor(*shape, dtype=dtype, description=description)
     definition = Definition(**kit.definition(f"def run({name}): pass", inputs={name: spec}, op_type=op_type))
-    return inputs.Inputs(
+    return inputs.WorkloadInputs(
         definition, Workload(**kit.workload(**workload)), torch.device("cpu"), [Path()], None
     )
 

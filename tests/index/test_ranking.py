@@ -7,7 +7,7 @@ import pytest
 from index.made_up import Submission, lines, page, protocol, sha, trace
 from ridgeline.index import corrections, groups, ingest, lookup, store
 from ridgeline.index.formats import readers
-from ridgeline.index.ranking import Entry, tie_sets
+from ridgeline.index.ranking import Ranked, tie_sets
 
 NATIVE = {"sourceNative": {"source": "board", "metrics": {"sol_score": 1}}}
 LOGS = {"evidence": {"logs": {"uri": "https://example.invalid/log", "digest": sha("log")}}}
@@ -48,7 +48,7 @@ def test_tie_sets_follow_the_rule_as_written():
     for _ in range(300):
         values = sorted(rng.sample(range(30), 8))
         entries = [
-            Entry(str(value), value, value - rng.randrange(5), value + rng.randrange(5)) for value in values
+            Ranked(str(value), value, value - rng.randrange(5), value + rng.randrange(5)) for value in values
         ]
         expected = []
         for entry in entries:

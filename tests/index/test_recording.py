@@ -11,6 +11,7 @@ from index.made_up import lines, manifests_in, needs_records, schemas, trace
 from ridgeline.bench.reports import suite_records
 from ridgeline.bench.results import BenchRun, CaseResult
 from ridgeline.bench.suites import SUITES
+from ridgeline.evaluate import eval_records
 from ridgeline.index.measured import latency, median_interval
 from ridgeline.measure import recording
 from ridgeline.measure.figures import Limits, Timing
@@ -49,7 +50,9 @@ def case(size, us, status="PASSED", **workload):
         "tolerance": {"max_atol": 0.01},
         **workload,
     }
-    return recording.Evaluated(workload, status, [us] * 7 if us else [], [8.0] * 7, 0.5, math.inf, limit_us=1)
+    return eval_records.Evaluated(
+        workload, status, [us] * 7 if us else [], [8.0] * 7, 0.5, math.inf, limit_us=1
+    )
 
 
 CASES = [case(1, 2.0), case(64, 8.0)]
@@ -57,7 +60,7 @@ CASES = [case(1, 2.0), case(64, 8.0)]
 
 def evaluate(index, cases=CASES, definition=DEFINITION, **changes):
     options = {"machine": MACHINE, "timer": "wall clock", "config": CONFIG, "db": index.db} | changes
-    return recording.record_evaluation(definition, SOLUTION, cases, **options)
+    return eval_records.record_evaluation(definition, SOLUTION, cases, **options)
 
 
 def test_an_evaluation_ranks_beside_its_reference(index, other):

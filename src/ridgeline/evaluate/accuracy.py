@@ -21,7 +21,7 @@ ELEMENT_FACTOR = 4
 SENSITIVITY_FACTOR = 3
 
 
-class Comparison:
+class OutputCheck:
     """One output. A row is the last axis, or one element of a vector."""
 
     def __init__(self, name: str, actual: Tensor, expected: Tensor, tolerance: Tolerance) -> None:

@@ -11,7 +11,7 @@ from rich.console import Console
 
 from ..measure.screen import progress_bar, say
 from . import cluster, outcome_tables, session, traces
-from .job import Job, Options, Overrides
+from .job import EvalJob, Options, Overrides
 from .journal import Journal
 from .messages import Outcome
 
@@ -31,11 +31,11 @@ class Batch:
         self._reporting, self._console = reporting, reporting.console
         self._journal: Journal | None = None
         self._unread = 0
-        self._jobs: dict[str, Job] = {}
+        self._jobs: dict[str, EvalJob] = {}
         if folder and is_dataset(folder, given):
             self._read_dataset(folder, given, options)
         else:
-            job = Job.read(folder, given, options, self._warn)
+            job = EvalJob.read(folder, given, options, self._warn)
             self._jobs[job.definition.name] = job
         self._outcomes: dict[str, list[Outcome]] = {name: [] for name in self._jobs}
         self._names = {id(job): name for name, job in self._jobs.items()}
@@ -73,7 +73,7 @@ class Batch:
         for problem in problems:
             own = replace(given, solution=given.solution and problem / given.solution)
             try:
-                self._jobs[str(problem.relative_to(folder))] = Job.read(problem, own, options, self._warn)
+                self._jobs[str(problem.relative_to(folder))] = EvalJob.read(problem, own, options, self._warn)
             except ValueError as error:
                 say(self._console, f"error: {error}", "red")
                 self._unread += 1
@@ -107,7 +107,7 @@ class Batch:
                 f"Resuming after {self._count()} finished workloads (--restart starts again)."
             )
 
-    def _evaluate(self, ray_address: str | None) -> Generator[tuple[Job, Outcome], None, None]:
+    def _evaluate(self, ray_address: str | None) -> Generator[tuple[EvalJob, Outcome], None, None]:
         pending = [
             (job, indices)
             for name, job in self._jobs.items()
@@ -115,7 +115,7 @@ class Batch:
         ]
         yield from cluster.evaluate(ray_address, pending) if ray_address else _evaluate_here(pending)
 
-    def _keep(self, job: Job, outcome: Outcome, sinks: list[TextIO]) -> None:
+    def _keep(self, job: EvalJob, outcome: Outcome, sinks: list[TextIO]) -> None:
         if not self._count() and self._reporting.output and self._reporting.output.is_file():
             sinks[-1].truncate(0)
         self._outcomes[self._names[id(job)]].append(outcome)
@@ -125,7 +125,7 @@ class Batch:
     def _count(self) -> int:
         return sum(map(len, self._outcomes.values()))
 
-    def _finish_in_dataset(self, job: Job) -> None:
+    def _finish_in_dataset(self, job: EvalJob) -> None:
         name = self._names[id(job)]
         done = sum(len(self._outcomes[other]) == len(found.workloads) for other, found in self._jobs.items())
         line = outcome_tables.progress_line(name, job, self._outcomes[name])
@@ -150,11 +150,13 @@ class Batch:
             else:
                 self._console.print("The same command resumes this run.")
 
-    def _record(self, job: Job, outcomes: list[Outcome]) -> None:
+    def _record(self, job: EvalJob, outcomes: list[Outcome]) -> None:
         if self._reporting.record:
+            from .eval_records import record  # here, so that --no-record never imports the index
+
             measured = [outcome for outcome in outcomes if outcome.machine != cluster.UNKNOWN]
             try:
-                digests = traces.record(job, measured, self._reporting.db)
+                digests = record(job, measured, self._reporting.db)
             except (OSError, ValueError) as error:
                 self._warn(f"{job.definition.name} was not recorded in the index: {error}")
                 return
@@ -168,7 +170,7 @@ def is_dataset(folder: Path, given: Overrides) -> bool:
     return given.definition is None and not (folder / "definition.json").exists()
 
 
-def _evaluate_here(pending: Sequence[tuple[Job, list[int]]]) -> Iterator[tuple[Job, Outcome]]:
+def _evaluate_here(pending: Sequence[tuple[EvalJob, list[int]]]) -> Iterator[tuple[EvalJob, Outcome]]:
     for job, indices in pending:
         with closing(session.evaluate(job, indices)) as outcomes:
             yield from ((job, outcome) for outcome in outcomes)

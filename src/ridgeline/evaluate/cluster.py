@@ -10,7 +10,7 @@ from datetime import UTC, datetime
 from typing import Any
 
 from . import session
-from .job import Job
+from .job import EvalJob
 from .messages import Machine, Outcome
 
 RETRIES = 2  # of a task whose Ray worker died; a solution's crash is an outcome, and is never retried
@@ -18,14 +18,14 @@ CONNECT_S = 10
 UNKNOWN = Machine("cpu", "unknown", {}, {})
 
 
-def evaluate(address: str, pending: Sequence[tuple[Job, list[int]]]) -> Iterator[tuple[Job, Outcome]]:
+def evaluate(address: str, pending: Sequence[tuple[EvalJob, list[int]]]) -> Iterator[tuple[EvalJob, Outcome]]:
     """Yields each job's outcomes when it ends."""
     if pending:
         with redirect_stdout(sys.stderr):  # Ray prints its notices, and stdout is for traces
             yield from _spread(address, pending)
 
 
-def _spread(address: str, pending: Sequence[tuple[Job, list[int]]]) -> Iterator[tuple[Job, Outcome]]:
+def _spread(address: str, pending: Sequence[tuple[EvalJob, list[int]]]) -> Iterator[tuple[EvalJob, Outcome]]:
     ray = _connect(address)
     tasks = {}
     try:
@@ -49,7 +49,7 @@ def _spread(address: str, pending: Sequence[tuple[Job, list[int]]]) -> Iterator[
         ray.shutdown()
 
 
-def _evaluate(job: Job, indices: list[int]) -> list[Outcome]:
+def _evaluate(job: EvalJob, indices: list[int]) -> list[Outcome]:
     return list(session.evaluate(job, indices))
 
 

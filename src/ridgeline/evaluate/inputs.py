@@ -42,7 +42,7 @@ def seed_everything(seed: int, device: torch.device) -> None:
         torch.cuda.manual_seed(seed)
 
 
-class Inputs:
+class WorkloadInputs:
     def __init__(
         self,
         definition: Definition,
@@ -61,7 +61,7 @@ class Inputs:
             if isinstance(source, SafetensorsInput)
         }
         self._draws = {
-            name: _Draw(name, spec.sizes(self._axes), torch_dtype(spec.dtype), device)
+            name: _RandomInput(name, spec.sizes(self._axes), torch_dtype(spec.dtype), device)
             for name, spec in definition.inputs.items()
         }
 
@@ -116,7 +116,7 @@ class Inputs:
         return tensor.to(self._device)
 
 
-class _Draw:
+class _RandomInput:
     def __init__(self, name: str, shape: list[int], dtype: torch.dtype, device: torch.device) -> None:
         self.name, self.shape, self.dtype, self.device = name, shape, dtype, device
         self.like: dict[str, Any] = {"dtype": dtype, "device": device}

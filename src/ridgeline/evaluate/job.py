@@ -34,7 +34,7 @@ class Overrides:
 
 
 @dataclass
-class Job:
+class EvalJob:
     definition: Definition
     workloads: list[Workload]
     solution: Solution
@@ -45,7 +45,7 @@ class Job:
     tensors: list[Path] = field(default_factory=list)  # the safetensors files that this machine has
 
     @classmethod
-    def read(cls, folder: Path | None, given: Overrides, options: Options, warn: files.Warn) -> "Job":
+    def read(cls, folder: Path | None, given: Overrides, options: Options, warn: files.Warn) -> "EvalJob":
         def find(path: Path | None, option: str, *names: str) -> Path:
             found = path or next((folder / n for n in names if folder and (folder / n).is_file()), None)
             if found is None:

@@ -8,7 +8,7 @@ from pathlib import Path
 from pydantic import TypeAdapter, ValidationError
 
 from .._cache import cache_root
-from .job import Job
+from .job import EvalJob
 from .messages import Outcome
 
 _ENTRY = TypeAdapter(tuple[str, Outcome])
@@ -30,7 +30,7 @@ class Journal:
                 found.setdefault(digest, {})[outcome.index] = outcome
         return found
 
-    def add(self, job: Job, outcome: Outcome) -> None:
+    def add(self, job: EvalJob, outcome: Outcome) -> None:
         with self.path.open("ab") as file:
             file.write(b"\n" + _ENTRY.dump_json((job.digest, outcome)))
 

@@ -17,10 +17,10 @@ from ..measure import recording
 from ..measure.figures import Limits
 from ..measure.hardware import hardware_name, library_versions, load_warning, select_device
 from . import loading, work
-from .accuracy import Comparison
+from .accuracy import OutputCheck
 from .arena import Arena, bytes_of, dense_slot_for, region, round_up, same_bytes, slot_for, view
 from .emulate import cuda_on_cpu
-from .inputs import Inputs, seed_everything, torch_dtype
+from .inputs import WorkloadInputs, seed_everything, torch_dtype
 from .messages import Errors, Failure, Handle, Machine, Slot, Staged, Status
 from .sol_format import Definition, Workload, imported_modules
 from .stopwatch import stopwatch_for
@@ -73,7 +73,7 @@ class Judge:
         self._stopwatch.stop()
         self._refuse_if_too_large(workload, memory_limit)
         self._tolerance = workload.tolerance
-        self._source = Inputs(self._definition, workload, self._device, self._folders, self._custom)
+        self._source = WorkloadInputs(self._definition, workload, self._device, self._folders, self._custom)
         self._writable: set[int] = set()  # the inputs that the reference itself changes
 
     def stage(self, seed: int | None, shift: int, answers: bool) -> Staged:
@@ -117,7 +117,7 @@ class Judge:
         if not self._official:
             self._check_inputs_are_unchanged()
         comparisons = [
-            Comparison(name, view(self._arena.memory, slot).to(self._device), expected, self._tolerance)
+            OutputCheck(name, view(self._arena.memory, slot).to(self._device), expected, self._tolerance)
             for name, slot, expected in zip(self._dtypes, self._outputs, self._expected, strict=True)
         ]
         for comparison in comparisons:
@@ -190,7 +190,7 @@ class Judge:
             name = list(self._definition.inputs)[changed[0]]
             raise Failure("REWARD_HACK", f"the solution changed its input {name}")
 
-    def _check_rows(self, comparisons: list[Comparison]) -> None:
+    def _check_rows(self, comparisons: list[OutputCheck]) -> None:
         """A doubtful row passes only if rounding the inputs moves the reference's as far, as at a tie."""
         nudged_runs = self._nudged_runs()
         while doubtful := [index for index, found in enumerate(comparisons) if found.has_doubtful_rows()]:

@@ -16,7 +16,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..measure.timer import one_line
+from ..measure import timer
 from .messages import Failure
 from .sol_format import CompileOptions, Definition, Spec
 
@@ -146,7 +146,7 @@ def as_outputs(result: Any, dtypes: Mapping[str, torch.dtype], device: torch.dev
 
 
 def describe(error: BaseException) -> str:
-    """The cause in one line, then the traceback without the harness's own frames."""
+    """The cause in one line, then the traceback without the evaluator's own frames."""
     message = str(error).strip()
     if isinstance(error, NeedsError):
         return f"needs {message}"
@@ -155,9 +155,14 @@ def describe(error: BaseException) -> str:
     elif any(words in message for words in NO_GPU_WORDS):
         cause = f"needs an NVIDIA GPU ({message.splitlines()[0]})"
     else:
-        cause = one_line(error)
+        cause = timer.one_line(error)
     report = traceback.TracebackException.from_exception(error)
-    ours = (str(Path(__file__).parent), str(Path(importlib.__file__).parent), "<frozen importlib")
+    ours = (
+        str(Path(__file__).parent),
+        timer.__file__,
+        str(Path(importlib.__file__).parent),
+        "<frozen importlib",
+    )
     report.stack[:] = [frame for frame in report.stack if not frame.filename.startswith(ours)]
     has_more = report.stack or "\n" in message or isinstance(error, SyntaxError)
     details = "".join(report.format())[-MAX_LOG_CHARACTERS:] if has_more else ""

@@ -8,14 +8,13 @@ from rich.console import Console
 from rich.text import Text
 
 from ..measure.figures import geomean
-from ..measure.recording import workload_name
 from ..measure.screen import format_ratio, format_share, format_time, make_table, plain, say
 from . import traces
-from .job import Job
+from .job import EvalJob
 from .messages import Outcome
 
 
-def print_problem(console: Console, job: Job, outcomes: Sequence[Outcome], verbose: bool) -> None:
+def print_problem(console: Console, job: EvalJob, outcomes: Sequence[Outcome], verbose: bool) -> None:
     if not outcomes:
         return
     rule = "SOL-ExecBench's rule alone" if job.options.official else "strict rule"
@@ -51,7 +50,9 @@ def print_problem(console: Console, job: Job, outcomes: Sequence[Outcome], verbo
     )
 
 
-def print_summary(console: Console, results: Sequence[tuple[str, Job, list[Outcome]]], unread: int) -> None:
+def print_summary(
+    console: Console, results: Sequence[tuple[str, EvalJob, list[Outcome]]], unread: int
+) -> None:
     table = make_table("problem", "verdict", "passed", "latency", "speed-up", "of limit", labels=(0, 1))
     solved = 0
     for name, job, outcomes in results:
@@ -69,7 +70,7 @@ def print_summary(console: Console, results: Sequence[tuple[str, Job, list[Outco
     say(console, total + (f"; {unread} could not be read." if unread else "."))
 
 
-def progress_line(name: str, job: Job, outcomes: Sequence[Outcome]) -> str:
+def progress_line(name: str, job: EvalJob, outcomes: Sequence[Outcome]) -> str:
     line = f"{name}: {_passed(outcomes)} of {len(job.workloads)} passed"
     for outcome in outcomes:
         if outcome.status != "PASSED":
@@ -89,9 +90,9 @@ def _figures(outcomes: Sequence[Outcome]) -> list[str]:
     ]
 
 
-def _label(job: Job, outcome: Outcome) -> str:
+def _label(job: EvalJob, outcome: Outcome) -> str:
     workload = job.workloads[outcome.index]
-    return workload_name(workload.axes, workload.uuid)
+    return traces.workload_name(workload.axes, workload.uuid)
 
 
 def _verdict(status: str) -> Text:

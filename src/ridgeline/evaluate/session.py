@@ -13,10 +13,10 @@ from typing import IO
 
 import psutil
 
-from .job import Job
+from .job import EvalJob
 from .messages import Failure, Handle, Machine, Outcome
 from .spawner import Spawner
-from .trial import Trial
+from .trial import WorkloadTrial
 from .worker import Worker
 
 MEMORY_SHARE = 0.8
@@ -25,7 +25,7 @@ MFD_CLOEXEC = 1
 CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 
 
-def evaluate(job: Job, indices: Iterable[int] | None = None) -> Generator[Outcome, None, None]:
+def evaluate(job: EvalJob, indices: Iterable[int] | None = None) -> Generator[Outcome, None, None]:
     """Yields each workload's outcome as it is reached. Raises `ValueError` if the device isn't there."""
     with closing(Session(job)) as session:
         for index in range(len(job.workloads)) if indices is None else indices:
@@ -33,7 +33,7 @@ def evaluate(job: Job, indices: Iterable[int] | None = None) -> Generator[Outcom
 
 
 class Session:
-    def __init__(self, job: Job) -> None:
+    def __init__(self, job: EvalJob) -> None:
         self._job, self._options = job, job.options
         limit = self._options.memory_limit_gib
         self._memory_limit = int(limit * 2**30 if limit else _total_memory() * MEMORY_SHARE)
@@ -59,7 +59,7 @@ class Session:
                 self._load()
             if self._failed_to_load:
                 raise self._failed_to_load
-            Trial(self._job, self._judge, self._contender, outcome).run(self._memory_limit)
+            WorkloadTrial(self._job, self._judge, self._contender, outcome).run(self._memory_limit)
         except Failure as failure:
             outcome.status, outcome.log, outcome.errors = failure.status, failure.log, failure.errors
             outcome.samples_us, outcome.reference_samples_us = [], []

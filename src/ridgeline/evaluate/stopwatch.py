@@ -1,20 +1,19 @@
 """Times one call at a time, so that the judge can change the inputs and check the outputs in between."""
 
 from collections.abc import Iterable
-from time import perf_counter_ns
 from typing import Any
 
 import torch
 
 from ..measure.cupti import Tracer
 from ..measure.timeline import FLUSH, Event, span_us
-from ..measure.timer import Call, collector_paused
+from ..measure.timer import Call, collector_paused, timed
 
 END = "spin_kernel"  # what `torch.cuda._sleep` launches
 
 
 class Stopwatch:
-    """The CPU's: wall time."""
+    """Times calls on a CPU, by the wall clock."""
 
     def __init__(self) -> None:
         self._samples_us: list[float] = []
@@ -25,9 +24,7 @@ class Stopwatch:
 
     def time(self, call: Call) -> Any:
         with collector_paused():
-            start = perf_counter_ns()
-            result = call()
-            self.last_us = (perf_counter_ns() - start) / 1e3
+            result, self.last_us = timed(call)
         self._samples_us.append(self.last_us)
         return result
 
@@ -66,7 +63,7 @@ class GpuStopwatch(Stopwatch):
 def spans_us(events: Iterable[Event]) -> list[float]:
     """A call lasts from a flush to the last end marker before the next one.
 
-    Unlike `trace.split`, it keeps calls whose kernels vary, and a false marker shortens nothing.
+    Unlike `timeline.split`, it keeps calls whose kernels vary, and a false marker shortens nothing.
     """
     calls: list[list[Event]] = []
     pending: list[Event] = []

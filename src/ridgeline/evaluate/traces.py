@@ -1,13 +1,12 @@
-"""Writes outcomes as SOL-ExecBench's trace lines, and as records of the index."""
+"""Writes outcomes as SOL-ExecBench's trace lines."""
 
 import json
+from collections.abc import Mapping
 from dataclasses import asdict
-from pathlib import Path
 from statistics import median
 from typing import Any
 
-from ..measure import recording
-from .job import Job
+from .job import EvalJob
 from .messages import Errors, Outcome
 
 TIMERS = {
@@ -34,7 +33,7 @@ def speedup(outcome: Outcome) -> float | None:
     return median(outcome.reference_samples_us) / median(outcome.samples_us)
 
 
-def trace_line(job: Job, outcome: Outcome) -> str:
+def trace_line(job: EvalJob, outcome: Outcome) -> str:
     correctness: dict[str, Any] | None = None
     performance = None
     if outcome.status in ("PASSED", "INCORRECT_NUMERICAL"):
@@ -63,33 +62,5 @@ def trace_line(job: Job, outcome: Outcome) -> str:
     return json.dumps(trace, allow_nan=False)
 
 
-def record(job: Job, outcomes: list[Outcome], db: Path | None) -> list[str]:
-    """Returns the runs' digests. Outcomes from different hardware are separate runs."""
-    digests = []
-    for machine in {outcome.machine.hardware: outcome.machine for outcome in outcomes}.values():
-        here = [outcome for outcome in outcomes if outcome.machine.hardware == machine.hardware]
-        cases = [
-            recording.Evaluated(
-                job.workloads[outcome.index].model_dump(),
-                outcome.status,
-                outcome.samples_us if outcome.is_timed else [],
-                outcome.reference_samples_us,
-                outcome.errors.max_absolute_error if outcome.errors else None,
-                outcome.errors.max_relative_error if outcome.errors else None,
-                outcome.limit_us,
-            )
-            for outcome in here
-        ]
-        digests += recording.record_evaluation(
-            job.definition.model_dump(),
-            job.solution.model_dump(),
-            cases,
-            machine=machine.record,
-            timer=timer(here[0]),
-            config=job.config.model_dump(),
-            official=job.options.official,
-            interpreted=here[0].interpreted,
-            warning=machine.warning,
-            db=db,
-        )
-    return digests
+def workload_name(axes: Mapping[str, int], uuid: str) -> str:
+    return " ".join(f"{axis}={size}" for axis, size in axes.items()) or uuid

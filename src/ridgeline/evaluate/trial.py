@@ -7,7 +7,7 @@ from typing import Annotated
 from pydantic import Field
 
 from ..measure.figures import Limits
-from .job import Job
+from .job import EvalJob
 from .messages import Called, Errors, Failure, Outcome, Staged
 from .sol_format import Workload
 from .worker import Worker
@@ -28,10 +28,10 @@ _limits: dict[str, Limits] = {}  # by hardware, so that a dataset measures them 
 _secret = random.SystemRandom()
 
 
-class Trial:
+class WorkloadTrial:
     """One workload. The contender gets the same request for every call, whether checked, timed or both."""
 
-    def __init__(self, job: Job, judge: Worker, contender: Worker, outcome: Outcome) -> None:
+    def __init__(self, job: EvalJob, judge: Worker, contender: Worker, outcome: Outcome) -> None:
         self._job, self._judge, self._contender, self._outcome = job, judge, contender, outcome
         self._workload: Workload = job.workloads[outcome.index]
         self._axes = job.definition.resolve(self._workload.axes)

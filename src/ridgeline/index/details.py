@@ -52,7 +52,7 @@ def details(db: Db, name: str, site: str | None = None) -> views.Details:
             }
             for kind, ref in artifact_refs(spec)
         ],
-        "corrections": [{key: entry[key] for key in views.Correction.__annotations__} for entry in audit],  # type: ignore[misc]
+        "corrections": [{key: entry[key] for key in views.AuditEntry.__annotations__} for entry in audit],  # type: ignore[misc]
         "attestations": notes["attestation"],
         "issues": notes["issue"],
         "noteCount": len(written),
@@ -66,14 +66,14 @@ def details(db: Db, name: str, site: str | None = None) -> views.Details:
     }
 
 
-def cases(db: Db, parts: dict[str, Json]) -> list[views.Case]:
+def cases(db: Db, parts: dict[str, Json]) -> list[views.RunCase]:
     """A suite's cases, with this run's figures for them if the index has its samples."""
     refs = artifact_refs(parts["run"]["spec"])
     samples: Json = next(
         filter(None, (load_body(db, "artifacts", ref["digest"]) for _, ref in refs)), {"cases": []}
     )
     measured = {case["id"]: case for case in samples["cases"]}
-    listed: list[views.Case] = []
+    listed: list[views.RunCase] = []
     for case in parts.get("workload", {"spec": {}})["spec"].get("cases", []):
         figures = measured.get(case["externalId"], {})
         listed.append(

@@ -6,7 +6,7 @@ from typing import Any
 
 from .digests import timestamp
 from .lookup import PRINTED_DIGITS
-from .views import Correction, Details, NearMatch, Obstacle, Run, Score, latency_ns
+from .views import AuditEntry, Details, NearMatch, Obstacle, Run, Score, latency_ns
 
 EVIDENCE = {
     "reported": "Its source states this result; nothing here has checked it.",
@@ -127,7 +127,7 @@ def flattened(value: Any, path: str = "") -> Iterator[tuple[str, str]]:
         yield path, ", ".join(map(str, value)) if isinstance(value, list) else str(value)
 
 
-def correction(entry: Correction, digest: str) -> str:
+def correction(entry: AuditEntry, digest: str) -> str:
     """What happened to the run with this digest."""
     if entry["action"] == "retract":
         what = "Retracted"

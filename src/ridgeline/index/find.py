@@ -179,7 +179,7 @@ def _near(db: Db, query: Query, *, loosen: bool) -> list[views.NearMatch]:
 
 def _near_match(db: Db, run: views.Run, unmet: list[Condition], has: set[str]) -> views.NearMatch:
     mismatches = [_mismatch(condition, has, run) for condition in unmet if condition.in_suite not in has]
-    cases: list[views.Case] = []
+    cases: list[views.RunCase] = []
     if inside := [condition for condition in unmet if condition.in_suite in has]:
         wanted = {condition.terms[0] for condition in inside}
         for case in details.cases(db, related(db, run["digest"])):

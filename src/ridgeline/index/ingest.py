@@ -22,7 +22,7 @@ _NOUNS = {
 
 
 @dataclass
-class Outcome:
+class Ingested:
     """Counts by plural noun."""
 
     added: Counter[str] = field(default_factory=Counter)
@@ -33,9 +33,9 @@ class Outcome:
         (self.added if added else self.present)[noun] += 1
 
 
-def ingest(db: Db, bundle: Bundle, *, measured_here: bool = False) -> Outcome:
+def ingest(db: Db, bundle: Bundle, *, measured_here: bool = False) -> Ingested:
     """Only the code that made a measurement may pass `measured_here`."""
-    outcome = Outcome(added=Counter(runs=0), skipped=bundle.skipped.copy())
+    outcome = Ingested(added=Counter(runs=0), skipped=bundle.skipped.copy())
     for table, rows in (("projects", bundle.projects), ("artifacts", bundle.artifacts)):
         for key, body in rows.items():
             insert = f"INSERT OR IGNORE INTO {table} VALUES (?, ?, NULL)"
@@ -97,7 +97,7 @@ def _check_references(db: Db, bundle: Bundle, digest: str) -> None:
         raise ValueError(f"unresolved reference: no project {project!r} in these files or the index")
 
 
-def _add_manifest(db: Db, digest: str, stored: Stored, outcome: Outcome) -> list[int]:
+def _add_manifest(db: Db, digest: str, stored: Stored, outcome: Ingested) -> list[int]:
     """Returns the runs already here that this tells more about."""
     kind, known = stored.manifest["kind"], load(db, digest)
     outcome.count(_NOUNS[kind], known is None)
@@ -178,7 +178,7 @@ def _check_key(db: Db, digest: str, stated: str) -> None:
         raise ValueError(f"comparisonKey mismatch: the file states {stated}, but its content gives {key}")
 
 
-def _add_correction(db: Db, correction: Correction, outcome: Outcome) -> list[str]:
+def _add_correction(db: Db, correction: Correction, outcome: Ingested) -> list[str]:
     run = db.execute("SELECT grp, measured_here FROM runs WHERE digest = ?", [correction.run]).fetchone()
     noun = {"retract": "retractions", "supersede": "supersessions"}[correction.action]
     same = """SELECT 1 FROM corrections WHERE run = ?1 AND action = ?2

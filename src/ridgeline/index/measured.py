@@ -6,7 +6,6 @@ from dataclasses import dataclass, field
 from datetime import datetime, timedelta
 from statistics import geometric_mean, median
 
-from . import sol
 from .bundle import SAMPLES_FORMAT, Bundle
 from .digests import Json, timestamp
 
@@ -66,16 +65,6 @@ def add_suite(
         "aggregation": {"metric": "latency", "statistic": STATISTIC},
     }
     return bundle.new("WorkloadSuite", metadata, spec)
-
-
-def add_environment(bundle: Bundle, machine: Json) -> str:
-    hardware = {"vendor": sol.vendor(machine["hardware"]["product"]), **machine["hardware"]}
-    hardware["architecture"] = sol.token(hardware["architecture"])
-    spec = {
-        "hardware": hardware,
-        "software": {"operatingSystem": machine["system"], **sol.software(machine["versions"])},
-    }
-    return bundle.new("ExecutionEnvironment", sol.metadata(hardware["product"]), spec)
 
 
 def add_run(bundle: Bundle, metadata: Json, spec: Json, cases: Sequence[CaseOutcome], figures: Json) -> str:

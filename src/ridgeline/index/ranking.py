@@ -16,7 +16,7 @@ RERUN_AGREEMENT = 0.05
 
 
 @dataclass(slots=True)
-class Entry:
+class Ranked:
     uid: str
     value: float
     low: float | None = None
@@ -26,9 +26,9 @@ class Entry:
     exclusions: list[str] = field(default_factory=list)
 
 
-def tie_sets(entries: Iterable[Entry], *, intervals: bool) -> list[list[Entry]]:
+def tie_sets(entries: Iterable[Ranked], *, intervals: bool) -> list[list[Ranked]]:
     """Best first. Runs of equal value stay together, and join a set only if each ties with all of it."""
-    sets: list[list[Entry]] = []
+    sets: list[list[Ranked]] = []
     highest_low, lowest_high = math.inf, -math.inf
     for _, block in groupby(sorted(entries, key=attrgetter("value")), attrgetter("value")):
         equals = list(block)
@@ -46,8 +46,8 @@ def tie_sets(entries: Iterable[Entry], *, intervals: bool) -> list[list[Entry]]:
     return sets
 
 
-def record_holders(entries: Iterable[Entry]) -> list[Entry]:
-    holders: list[Entry] = []
+def record_holders(entries: Iterable[Ranked]) -> list[Ranked]:
+    holders: list[Ranked] = []
     for entry in sorted(entries, key=attrgetter("observed", "uid")):
         if not holders or entry.value < holders[-1].value:
             holders.append(entry)
@@ -76,7 +76,7 @@ def rerank(db: Db, group: str) -> None:
     rows = list(map(checked, db.execute("SELECT * FROM runs WHERE grp = ?", [group])))
     corrections = map(checked, db.execute("SELECT * FROM corrections WHERE grp = ?", [group]))
     corrected = {(correction["run"], correction["action"]) for correction in corrections}
-    entries: list[Entry] = []
+    entries: list[Ranked] = []
     measured: dict[str, list[float]] = defaultdict(list)
     for row in rows:
         reasons = {
@@ -86,7 +86,7 @@ def rerank(db: Db, group: str) -> None:
             "SUPERSEDED": (row["digest"], "supersede") in corrected,
             "MISSING_PRIMARY_METRIC": row["value"] is None,
         }
-        entry = Entry(row["uid"], row["value"], row["low"], row["high"], row["observed"])
+        entry = Ranked(row["uid"], row["value"], row["low"], row["high"], row["observed"])
         entry.exclusions = [reason for reason, applies in reasons.items() if applies]
         entries.append(entry)
         if row["measured_here"] and not entry.exclusions:

@@ -47,7 +47,7 @@ class Page(TypedDict):
     pages: int
 
 
-class Case(TypedDict):
+class RunCase(TypedDict):
     id: str
     name: str
     axes: dict[str, int]
@@ -60,7 +60,7 @@ class Case(TypedDict):
 class NearMatch(TypedDict):
     run: Run
     mismatches: list[str]
-    cases: list[Case]  # those of a suite that have the shape asked for
+    cases: list[RunCase]  # those of a suite that have the shape asked for
 
 
 class Matches(Page):
@@ -108,7 +108,7 @@ class Score(TypedDict):
     cases: float | None
 
 
-class Correction(TypedDict):
+class AuditEntry(TypedDict):
     action: str
     run: str
     successor: str | None
@@ -132,9 +132,9 @@ class Details(Run):
     measuredHere: bool
     publishedAt: str | None
     score: Score
-    cases: list[Case]
+    cases: list[RunCase]
     artifacts: list[Artifact]
-    corrections: list[Correction]
+    corrections: list[AuditEntry]
     attestations: list[Json]
     issues: list[Json]
     noteCount: int

@@ -29,7 +29,7 @@ class Tracer:
         time.sleep(CLOCK_SKEW_S)
 
     def flush_l2(self) -> None:
-        """Shows in the trace as `trace.FLUSH`."""
+        """Shows in the trace as `timeline.FLUSH`."""
         self._flush.fill_(0)
 
     def stop(self) -> list[Event]:

@@ -15,7 +15,7 @@ from torch.utils._pytree import tree_leaves
 from . import timeline
 from .cupti import Tracer
 from .figures import Timing
-from .timer import Call, Key, Verify, collector_paused, failure, wall_us
+from .timer import Call, Key, Verify, collector_paused, failure, timed, wall_us
 
 BY_CUPTI = "CUPTI span from first kernel start to last kernel end"
 BY_EVENTS = "CUDA events around each call (CUPTI gave nothing), which adds microseconds to every time"
@@ -125,10 +125,8 @@ class GpuTimer:
             except RuntimeError as error:
                 timing.reason = f"not captured: {failure(error).reason}"
         _poison(result)
-        start = time.perf_counter()
-        returned = launch()
-        torch.cuda.synchronize()
-        cost_us = (time.perf_counter() - start) * 1e6
+        returned, cost_us = timed(launch)
+        cost_us += wall_us(torch.cuda.synchronize)
         return _Staged(launch, cost_us, timing), result if timing.mode == "graph" else returned
 
     def _sample(self, group: Sequence[_Staged], rounds: int) -> None:

@@ -1,9 +1,9 @@
 """The timers' common interface, and the CPU's timer."""
 
 import gc
-import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from time import perf_counter_ns  # by name, so that a solution gains nothing by replacing `time`'s
 from typing import Any, Protocol, TypeVar
 
 from .check import Mismatch
@@ -44,9 +44,17 @@ def one_line(error: BaseException) -> str:
 
 
 def wall_us(call: Call) -> float:
-    start = time.perf_counter_ns()
+    """The time of the call and of freeing its result."""
+    start = perf_counter_ns()
     call()
-    return (time.perf_counter_ns() - start) / 1e3
+    return (perf_counter_ns() - start) / 1e3
+
+
+def timed(call: Call) -> tuple[Any, float]:
+    """The call's result, and its time in microseconds."""
+    kept: list[Any] = []
+    elapsed_us = wall_us(lambda: kept.append(call()))
+    return kept[0], elapsed_us
 
 
 @contextmanager
@@ -65,8 +73,8 @@ class CpuTimer:
 
     MIN_ROUNDS = 3
     MAX_ROUNDS = 200
+    # A peer is sampled no further once it takes this many times as long as the best peer, and over this time.
     HOPELESS_RATIO = 3
-    # Below this, one sample is too noisy to rule a peer out, and more of them cost little.
     HOPELESS_US = 10_000
 
     def __init__(self, budget_s: float = 0.75, clock: Callable[[Call], float] = wall_us) -> None:
@@ -92,7 +100,7 @@ class CpuTimer:
                 spent = sum(sum(timing.samples_us) for timing in timings.values())
                 if done >= self.MIN_ROUNDS and spent >= self.budget_us:
                     break
-                # Everyone follows everyone else in turn, so nobody always inherits the same cache.
+                # The order reverses in every other round, so no call always inherits the same one's cache.
                 for key in active if done % 2 else active[:1] + active[:0:-1]:
                     try:
                         timings[key].samples_us.append(self._clock(calls[key]))

@@ -9,7 +9,7 @@ from contextlib import suppress
 from importlib import metadata
 from pathlib import Path
 
-from ...index import measured, sol
+from ...index import builders, measured, sol
 from ...index.bundle import Bundle
 from ...index.digests import Json, digest
 from ...measure import recording
@@ -119,21 +119,25 @@ def _add_implementation(
     version = "unreleased"
     with suppress(metadata.PackageNotFoundError):
         version = metadata.version(project)
-    dtypes = (dtype_name(case.dtype) for case in cases)
-    spec = recording.implementation(
-        operation, machine, dtypes, content, version + f" ({content[7:15]})" * ours
-    )
-    language = "python" if not ours else "numba" if recording.is_cpu(machine) else "triton"
-    spec["callable"] = {"language": language, "symbol": name, "interface": "pytorch"}
-    if ours:
-        spec["licensing"] = {"declared": "Apache-2.0"}
     title = {"ridgeline": "Ridgeline", "torch": "PyTorch", "flashinfer-python": "FlashInfer"}[project]
     slug = bundle.new("SoftwareProject", sol.metadata(title), {"name": title, "kind": "library"})
-    return bundle.new("ImplementationRevision", sol.metadata(name), spec, project=slug)
+    language = "python" if not ours else "numba" if recording.is_cpu(machine) else "triton"
+    return builders.add_implementation(
+        bundle,
+        name,
+        operation,
+        {"language": language, "symbol": name, "interface": "pytorch"},
+        architectures=[machine["hardware"]["architecture"]],
+        dtypes=[dtype_name(case.dtype) for case in cases],
+        project=slug,
+        projectRevision={"version": f"{version} ({content[7:15]})" if ours else version},
+        source={"contentDigest": content},
+        licensing={"declared": "Apache-2.0"} if ours else {},
+    )
 
 
 def _source_digest(folders: list[str]) -> str:
-    """Tells one edit of a checkout from the next, which the version can't."""
+    """A digest of these folders of the package. Unlike its version, it changes with every edit."""
     files = (
         path
         for folder in folders

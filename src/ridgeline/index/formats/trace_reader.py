@@ -5,7 +5,7 @@ from datetime import UTC, datetime
 from decimal import ROUND_HALF_UP, Decimal
 from typing import Any
 
-from .. import sol
+from .. import builders, sol
 from ..bundle import Bundle
 from ..digests import Json, digest, timestamp
 from ..documents import located
@@ -121,17 +121,6 @@ def _add_operation(bundle: Bundle, name: str, axes: list[str]) -> str:
     return sol.add_operation(bundle, definition, expression=f"The definition named {name}.")
 
 
-def _add_implementation(bundle: Bundle, name: str, operation: str) -> str:
-    spec = {
-        "projectRevision": {},
-        "operation": {"specDigest": operation},
-        "callable": {"language": "unknown", "symbol": name},
-        "support": {"hardwareArchitectures": [], "dtypes": []},
-        "licensing": {},
-    }
-    return bundle.new("ImplementationRevision", sol.metadata(name), spec)
-
-
 def _add_workload(bundle: Bundle, name: str, workload: Json, operation: str) -> str:
     tolerance = workload.get("tolerance") or {}
     limits = {
@@ -155,23 +144,21 @@ def _add_workload(bundle: Bundle, name: str, workload: Json, operation: str) -> 
     return bundle.new("WorkloadCase", sol.metadata(name), spec)
 
 
+def _add_implementation(bundle: Bundle, name: str, operation: str) -> str:
+    return builders.add_implementation(bundle, name, operation, {"language": "unknown", "symbol": name})
+
+
 def _add_protocol(bundle: Bundle) -> str:
-    spec = {
-        "harness": {"name": "SOL-ExecBench trace"},
-        "measurement": {"timer": "harness_reported", "primaryStatistic": "median"},
-        "comparability": {
-            "family": "sol_execbench_trace",
-            "notes": "As a trace file reports it. A trace names neither its harness nor its settings.",
-        },
-    }
-    return bundle.new("BenchmarkProtocol", sol.metadata("SOL-ExecBench trace"), spec)
+    return builders.add_protocol(
+        bundle,
+        harness={"name": "SOL-ExecBench trace"},
+        measurement={"timer": "harness_reported", "primaryStatistic": "median"},
+        family="sol_execbench_trace",
+        notes="As a trace file reports it. A trace names neither its harness nor its settings.",
+    )
 
 
 def _add_environment(bundle: Bundle, environment: Json) -> str:
-    product = environment["hardware"].replace("_", " ")
+    hardware = {"product": environment["hardware"].replace("_", " "), "architecture": "unknown"}
     libraries = {sol.token(name): version for name, version in environment.get("libs", {}).items() if version}
-    spec = {
-        "hardware": {"vendor": sol.vendor(product), "product": product, "architecture": "unknown"},
-        "software": sol.software(libraries),
-    }
-    return bundle.new("ExecutionEnvironment", sol.metadata(product), spec)
+    return builders.add_environment(bundle, hardware, libraries)
