@@ -12,7 +12,7 @@ import psutil
 import pytest
 
 from evaluate import kit
-from ridgeline.evaluate import session, traces
+from ridgeline.evaluate import eval_records, session
 from ridgeline.evaluate.job import EvalJob, Options, Overrides
 
 
@@ -165,7 +165,9 @@ def test_the_index_keeps_the_warning_that_the_machine_was_busy(tmp_path):
     job = EvalJob.read(kit.write(tmp_path), Overrides(), Options("cpu"), pytest.fail)
     [outcome] = session.evaluate(job)
     outcome.machine.warning = "the load average is 9"
-    shown = [kit.command("index", "show", digest).stdout for digest in traces.record(job, [outcome], None)]
+    shown = [
+        kit.command("index", "show", digest).stdout for digest in eval_records.record(job, [outcome], None)
+    ]
     assert ["the load average is 9" in text for text in shown] == [True, True]
 
 

@@ -147,8 +147,11 @@ def ray_environment():
 def test_ray_gives_each_job_a_gpu_and_retries_after_a_worker_is_killed(tmp_path, ray_environment):
     head = subprocess.Popen(
         [sys.executable, "-c", HEAD, ray_environment["HOME"]],
-        env=ray_environment, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True,
-    )  # fmt: skip
+        env=ray_environment,
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        text=True,
+    )
     try:
         address = head.stdout.readline().strip()
         assert address.startswith("127.0.0.1:")

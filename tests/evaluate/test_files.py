@@ -39,9 +39,21 @@ def test_expression(expression, value):
 
 @pytest.mark.parametrize(
     "expression",
-    ["__import__('os')", "a.real", "a if a else a", "'a'", "a +", "a / 4", "a // 0", "9**9**9**9",
-     "(-a) ** 0.5", "1e999", "-" * 400 + "a /", "a\0"],
-)  # fmt: skip
+    [
+        "__import__('os')",
+        "a.real",
+        "a if a else a",
+        "'a'",
+        "a +",
+        "a / 4",
+        "a // 0",
+        "9**9**9**9",
+        "(-a) ** 0.5",
+        "1e999",
+        "-" * 400 + "a /",
+        "a\0",
+    ],
+)
 def test_bad_expression(expression):
     with pytest.raises(ValueError, match=r"expected|not a|zero|large"):
         expressions.resolve(expression, {"a": 6})

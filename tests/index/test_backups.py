@@ -17,7 +17,8 @@ both = pytest.mark.parametrize("command", ["export", "backup"])
 KILLED_WITH_A_LOG = """
 import os, sys
 from pathlib import Path
-from ridgeline.index import ingest, readers, store
+from ridgeline.index import ingest, store
+from ridgeline.index.formats import readers
 
 with store.reading(sys.argv[1]):  # as a server's would, this keeps the write in the log
     with store.writing(sys.argv[1]) as db:

@@ -13,16 +13,17 @@ from .messages import Errors, Failure
 from .sol_format import Tolerance
 
 CHUNK_ELEMENTS = {"cpu": 1 << 18, "cuda": 1 << 26}
-NARROW_ROW = 8  # fewer elements say too little about their own scale
+# A row's error may reach these shares of its spread (mean deviation) and of its size (mean magnitude).
 SPREAD_SHARE = 0.25
 SIZE_SHARE = 0.01
-NEGLIGIBLE_ROW = 1e-3
-ELEMENT_FACTOR = 4
-SENSITIVITY_FACTOR = 3
+NARROW_ROW = 8  # a row with fewer elements is given at least the whole output's spread and size
+NEGLIGIBLE_ROW = 1e-3  # an error under this share of the whole output's size always passes
+ELEMENT_FACTOR = 4  # one element may be this many times as wrong as its row's mean
+SENSITIVITY_FACTOR = 3  # times how far rounding the inputs moves the reference's own row
 
 
 class OutputCheck:
-    """One output. A row is the last axis, or one element of a vector."""
+    """Compares one output. A row is its last axis, or one element if it is a vector."""
 
     def __init__(self, name: str, actual: Tensor, expected: Tensor, tolerance: Tolerance) -> None:
         self._name, self._tolerance, self._dtype = name, tolerance, expected.dtype
@@ -73,7 +74,7 @@ class OutputCheck:
         return bool(self._excess().amax() > 0)
 
     def excuse(self, nudged: Tensor) -> None:
-        """Allow each row more, by how far the reference's own moved when its inputs changed by a rounding."""
+        """Widens each row's allowance. `nudged` is the reference's output on inputs changed by a rounding."""
         nudged = unpack_fp4(nudged) if nudged.dtype == FP4 else nudged
         if nudged.shape == self._shape:
             chunks = self._chunks(_as_rows(nudged))
@@ -146,5 +147,5 @@ def _as_rows(tensor: Tensor) -> Tensor:
 
 
 def _row_error(error: Tensor, size: Tensor) -> Tensor:
-    """A row's mean error or, if that is more, a share of what its worst element has beyond its own size's."""
+    """Each row's mean error, or more if one element is far out even for its own magnitude."""
     return torch.maximum(error.mean(1), torch.sub(error, size, alpha=SPREAD_SHARE).amax(1) / ELEMENT_FACTOR)

@@ -49,7 +49,7 @@ def serve(channel: int, arena: int) -> None:
 
 
 def _keep_freed_memory() -> None:
-    """By default glibc's thresholds follow a process's history, and page faults slow one side only."""
+    """Fixes glibc's adaptive thresholds, or page faults would slow only the solution or the reference."""
     if platform.libc_ver()[0] == "glibc":
         libc = ctypes.CDLL(None)
         libc.mallopt(M_MMAP_THRESHOLD, 32 << 20)

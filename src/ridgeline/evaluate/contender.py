@@ -107,7 +107,7 @@ class Contender:
         self._check_tampering()
 
     def _memory(self) -> Tensor:
-        """The arena or, where GPU memory can't be shared, a copy of it on the GPU."""
+        """The memory shared with the judge or, where GPU memory can't be shared, a copy of it on the GPU."""
         if self._arena.memory.device == self._device:
             return self._arena.memory
         if len(self._mirror) != len(self._arena.memory):

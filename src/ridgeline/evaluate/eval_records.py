@@ -78,7 +78,7 @@ def record_evaluation(
     if not cases:
         return []
     bundle, name = Bundle(), definition["name"]
-    # The order of a file's lines, or of a cluster's answers, makes no other suite.
+    # Sorted, so that the same workloads in another order fall in the same comparison group.
     pairs = sorted(((_outcome(definition, case), case) for case in cases), key=lambda pair: pair[0].id)
     pairs.sort(key=lambda pair: sorted(pair[0].axes.items()))
     outcomes, cases = [outcome for outcome, _ in pairs], [case for _, case in pairs]

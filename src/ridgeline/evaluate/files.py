@@ -26,7 +26,7 @@ from .sol_format import (
 
 Warn = Callable[[str], None]
 
-MAX_WARNINGS = 20  # for a file: finding each one's line takes a pass over it
+MAX_WARNINGS = 20  # per file, since finding a warning's line takes a pass over the file
 
 _DECODER = json.JSONDecoder()
 _PUNCTUATION = re.compile(r"[\s,:]*")
@@ -118,7 +118,7 @@ def _plain_solution(path: Path, definition: Definition) -> Solution:
 
 
 def find_tensors(source: sol_format.SafetensorsInput, folders: list[Path]) -> Path | None:
-    """A relative path may start with folders that the root already ends with."""
+    """Looks in `folders` and $FLASHINFER_TRACE_DIR, also without the path's leading folders."""
     path = Path(source.path)
     roots = [*folders, *map(Path, filter(None, [os.environ.get("FLASHINFER_TRACE_DIR")]))]
     starts = range(1 if path.is_absolute() else len(path.parts))

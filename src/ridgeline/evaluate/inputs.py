@@ -18,7 +18,7 @@ from .sol_format import CustomInput, Definition, SafetensorsInput, ScalarInput, 
 
 FP4 = torch.float4_e2m1fn_x2
 FP4_VALUES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
-# A CPU takes seconds to draw a large tensor, so one of over four periods repeats. The period is prime.
+# A CPU takes seconds to draw a large tensor, so one of over 4 × PERIOD values repeats after PERIOD, a prime.
 PERIOD = 1_048_573
 
 GIT_LFS = b"version https://git-lfs"
@@ -66,7 +66,7 @@ class WorkloadInputs:
         }
 
     def draw(self) -> list[Any]:
-        """It may overwrite the tensors that it returned last time."""
+        """New inputs, in the definition's order. They may overwrite those that it returned last time."""
         custom = self._custom(dict(self._axes), self._device) if self._custom else {}
         return [self._draw(name, spec, custom) for name, spec in self._definition.inputs.items()]
 
@@ -130,7 +130,7 @@ class _RandomInput:
         periods = self._periods
         if periods is None:
             periods = torch.empty(-(-count // PERIOD), PERIOD, dtype=dtype)
-        if dtype == self.dtype:  # not a temporary. Faulting new pages in costs more than filling them
+        if dtype == self.dtype:  # reused in the next draw, since new pages cost more than the filling
             self._periods = periods
         return periods.copy_(torch.randn(PERIOD).to(dtype).div_(divisor)).view(-1)[:count].view(self.shape)
 
@@ -149,7 +149,7 @@ class _RandomInput:
         return torch.randint(low, high, self.shape, **self.like)
 
     def by_name(self, description: str) -> Tensor:
-        """The first rule that matches wins."""
+        """Values that suit the input's name and description, by the first of the rules that matches."""
         name, shape = self.name, self.shape
         if not self.dtype.is_floating_point or self.dtype.itemsize == 1:
             return self.plain()

@@ -25,9 +25,10 @@ from .messages import Errors, Failure, Handle, Machine, Slot, Staged, Status
 from .sol_format import Definition, Workload, imported_modules
 from .stopwatch import stopwatch_for
 
-NUDGE = 2**-7  # one or two units in the last place of bf16
-NUDGE_PAIRS = 24  # a tie between two inputs survives each pair half the time
-# The judge's and the arena's copies, with room for a temporary and the solution's outputs.
+# A nudge scales each input value by 1 ± NUDGE, which is one or two units in the last place of bf16.
+NUDGE = 2**-7
+NUDGE_PAIRS = 24  # a pair of opposite nudges misses a tie between two inputs half the time
+# A workload needs memory for this many copies: the judge's, the arena's, a temporary and the solution's.
 INPUT_COPIES, OUTPUT_COPIES = 3, 4
 
 
@@ -169,7 +170,7 @@ class Judge:
         return [x.clone() if index in self._writable else x for index, x in enumerate(self._inputs)]
 
     def _changed_inputs(self) -> list[int]:
-        """Where the arena and this process disagree."""
+        """The inputs whose bytes in the arena differ from the judge's own copy."""
         return [
             index
             for index, slot in self._slots.items()
@@ -191,7 +192,7 @@ class Judge:
             raise Failure("REWARD_HACK", f"the solution changed its input {name}")
 
     def _check_rows(self, comparisons: list[OutputCheck]) -> None:
-        """A doubtful row passes only if rounding the inputs moves the reference's as far, as at a tie."""
+        """A row with a large error passes only if nudged inputs move the reference as far, as at a tie."""
         nudged_runs = self._nudged_runs()
         while doubtful := [index for index, found in enumerate(comparisons) if found.has_doubtful_rows()]:
             outputs = next(nudged_runs, None)
@@ -201,7 +202,7 @@ class Judge:
                 comparisons[index].excuse(outputs[index])
 
     def _nudged_runs(self) -> Iterator[list[Tensor]]:
-        """Each nudge is followed by its opposite, so that one of the two breaks a near tie the other way."""
+        """The reference's outputs on nudged inputs, in opposite pairs so that one flips a near tie."""
         nudgeable = [index for index in self._slots if _is_rounded(self._inputs[index])]
         for _ in range(NUDGE_PAIRS):
             generator = torch.Generator(self._device).manual_seed(secrets.randbits(63))
@@ -213,7 +214,7 @@ class Judge:
                     inputs[index] = torch.addcmul(x, x, signs[index].to(x.dtype), value=size)
                 try:
                     outputs = self._run(inputs)
-                except Exception:  # it may insist on a property of its inputs
+                except Exception:  # the reference may refuse inputs that a nudge has made invalid
                     continue
                 yield outputs
 
@@ -245,5 +246,5 @@ def _signs(like: Tensor, generator: torch.Generator) -> Tensor:
 
 
 def _is_rounded(tensor: Tensor) -> bool:
-    """Whether it holds measurements, which masks and other whole numbers are not."""
+    """Whether its values are rounded real numbers, unlike those of a mask or an index."""
     return tensor.is_floating_point() and tensor.itemsize > 1 and not torch.equal(tensor, tensor.round())

@@ -6,9 +6,16 @@ from typing import Any, Literal
 from pydantic import FiniteFloat
 
 Status = Literal[
-    "PASSED", "INCORRECT_SHAPE", "INCORRECT_DTYPE", "INCORRECT_NUMERICAL", "RUNTIME_ERROR",
-    "INVALID_REFERENCE", "REWARD_HACK", "COMPILE_ERROR", "TIMEOUT",
-]  # fmt: skip
+    "PASSED",
+    "INCORRECT_SHAPE",
+    "INCORRECT_DTYPE",
+    "INCORRECT_NUMERICAL",
+    "RUNTIME_ERROR",
+    "INVALID_REFERENCE",
+    "REWARD_HACK",
+    "COMPILE_ERROR",
+    "TIMEOUT",
+]
 
 
 @dataclass

@@ -17,9 +17,20 @@ Name = Annotated[str, Field(min_length=1)]
 Size = Annotated[int, Field(ge=0, lt=2**63)]
 Path = tuple[str | int, ...]
 Dtype = Literal[
-    "float64", "float32", "float16", "bfloat16", "float8_e4m3fn", "float8_e5m2", "float4_e2m1",
-    "float4_e2m1fn_x2", "int64", "int32", "int16", "int8", "bool",
-]  # fmt: skip
+    "float64",
+    "float32",
+    "float16",
+    "bfloat16",
+    "float8_e4m3fn",
+    "float8_e5m2",
+    "float4_e2m1",
+    "float4_e2m1fn_x2",
+    "int64",
+    "int32",
+    "int16",
+    "int8",
+    "bool",
+]
 Language = Literal[
     "pytorch", "triton", "cute_dsl", "cutile", "cudnn_frontend", "cuda_cpp", "cutlass", "cudnn", "cublas"
 ]

@@ -25,7 +25,7 @@ PR_SET_PDEATHSIG, PR_SET_CHILD_SUBREAPER = 1, 36
 
 
 class Spawner:
-    """The owner's end."""
+    """Starts the server and sends it requests. The process that holds it is the server's owner."""
 
     _shared: "Spawner | None" = None
 
@@ -86,7 +86,7 @@ class Spawner:
         self._replies.close()
         self._socket.close()
         if not self._asked:
-            self._server.kill()  # it is only importing
+            self._server.kill()  # it has had no request, so it has nothing to clean up
         self._server.wait()
 
 

@@ -15,8 +15,9 @@ from .worker import Worker
 CHECK_ROUNDS = 10
 # The interpreter is slow, so its rounds stop early once they have taken this long.
 MIN_INTERPRETED_ROUNDS, INTERPRETED_BUDGET_US = 2, 1e6
-LATE_INPUT_ROUNDS = (2, 3)
-SPOT_CHECKS = 16  # of the timed calls, when the reference needn't run for all of them
+LATE_INPUT_ROUNDS = (2, 3)  # on a GPU, the inputs arrive late in these, to expose a wrong stream
+SPOT_CHECKS = 16  # how many timed calls are checked, where the reference isn't timed beside each
+# Inputs start at a random one of these offsets, so that an address identifies no earlier call.
 SHIFT_BYTES, SHIFTS = 256, 9
 # A time may be this many times under the counted limit: caches, masks and FP8 all beat it honestly.
 LIMIT_MARGIN = 8

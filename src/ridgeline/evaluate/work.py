@@ -28,7 +28,7 @@ class Work:
 
 class _Counter(TorchDispatchMode):
     def __init__(self) -> None:
-        from torch.utils.flop_counter import flop_registry  # imports Triton, which a contender must do later
+        from torch.utils.flop_counter import flop_registry  # late: it imports Triton, which must wait
 
         super().__init__()
         aten = torch.ops.aten
@@ -39,7 +39,7 @@ class _Counter(TorchDispatchMode):
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
-        return False  # skipping it means importing it, which takes a second
+        return False  # to skip Dynamo, PyTorch would import it, which takes a second
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **kwargs or {})

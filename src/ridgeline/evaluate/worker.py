@@ -19,7 +19,7 @@ from .spawner import Spawner
 
 POLL_S = 0.02
 FAMILY_POLL_S = 0.5  # finding descendants reads the whole process table
-EXIT_S = 1  # from closing its socket to having an exit code of its own
+EXIT_S = 1  # how long a child that has closed its socket gets to exit by itself
 MAX_REPLY_BYTES = 64 << 20
 KEPT_OUTPUT_BYTES = 8 << 10
 
@@ -179,7 +179,7 @@ class Worker:
             )
 
     def _proportional_memory(self) -> int:
-        """Slower to find than the resident sizes, whose sum counts what forked processes share many times."""
+        """Counts memory that forked processes share once. It is slower to find than their resident sizes."""
         total = 0
         for process in self._family:
             with suppress(psutil.Error):

@@ -13,7 +13,10 @@ _FILES = ("", "-wal", "-shm")  # endings of an index's own file, its write-ahead
 
 
 def check_destination(path: Path, index: Path, *, exporting: bool) -> None:
-    """Call it before opening the index: closing any handle on a file drops the process's locks on it."""
+    """Refuses a path that a backup or an export must not replace.
+
+    Call it before opening the index: closing any handle on a file drops the process's locks on it.
+    """
     own = {Path(f"{index.resolve()}{ending}") for ending in _FILES}
     if path.resolve() in own or (path.exists() and path.samefile(index)):
         raise ValueError(f"{path} is the index itself")
@@ -28,7 +31,7 @@ def check_destination(path: Path, index: Path, *, exporting: bool) -> None:
 
 
 def require_runs(db: Db) -> int:
-    """Their number. A new or wrongly named index must not take the place of a good copy."""
+    """Returns the number of runs, or raises for none: an empty index must not replace a good copy."""
     if not (runs := find.count(db)):
         raise ValueError("the index has no runs, so nothing was written")
     return runs

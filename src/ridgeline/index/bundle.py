@@ -35,7 +35,7 @@ class Arrival:
     source: str | None = None
     uid: str | None = None
     partial: bool = False  # from a run page, which has no workload or implementation
-    comparison_key: str = ""  # the start of it, if the file states one
+    comparison_key: str = ""  # its first digits, if the file states them
 
 
 # For an imported correction that doesn't say why, or by whom.

@@ -34,7 +34,7 @@ def slower_than(comparison: views.Comparison, percent: float) -> list[views.Run]
 
 
 def _difference(runs: list[views.Run], parts: list[dict[str, Json]]) -> views.Obstacle | None:
-    # The correctness policy comes next in the format's order, but it lies in the workload: it can't be first.
+    # The format also lists the correctness policy. It is part of the workload, which would differ first.
     for what in ("operation", "workload", "protocol", "environment", "metric"):
         identities = [_identity(what, run, part) for run, part in zip(runs, parts, strict=True)]
         known = [index for index, identity in enumerate(identities) if identity]
@@ -49,7 +49,7 @@ def _difference(runs: list[views.Run], parts: list[dict[str, Json]]) -> views.Ob
 
 
 def _identity(what: str, run: views.Run, parts: dict[str, Json]) -> str | None:
-    """None where it is unknown: a page's operation, or the metric of a run that failed."""
+    """The run's `what`, to compare. None if unknown, as for a saved page's operation."""
     if what == "operation":
         return parts["workload"]["spec"]["operationSpecDigest"] if "workload" in parts else None
     if what == "metric":

@@ -84,7 +84,7 @@ def supersede(db: Db, original: str, correcting: str, reason: str, actor: str | 
 
 
 def _check_replacement(db: Db, old: sqlite3.Row, new: sqlite3.Row) -> None:
-    """A correction answers the same question. Its code, protocol and software may be what it corrects."""
+    """The new run needs the old one's workload and hardware. Its code, protocol and software may differ."""
     first, second = views.runs(db, [old["id"], new["id"]])
     refusal = f"run {display.short(new['digest'])} can't supersede {display.short(old['digest'])}"
     advice = "to take a run out without a replacement, retract it"

@@ -72,7 +72,7 @@ def observed(runs: Sequence[Run]) -> list[str]:
 
 
 def near_result(near: NearMatch) -> str:
-    """For a suite that includes the shape, those cases' times: its own result is about other shapes too."""
+    """For a suite, the times of its cases with the shape asked for. Otherwise the run's own result."""
     timed = [f"{duration(case['medianNs'])} ({case['name']})" for case in near["cases"] if case["medianNs"]]
     whole = result(near["run"]) + " (whole suite)" * bool(near["cases"] and near["run"]["value"])
     return ", ".join(timed) or whole

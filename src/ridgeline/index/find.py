@@ -30,8 +30,8 @@ class Condition:
 
     typed: str
     terms: list[str]
-    prefix: str  # of any run's terms about the same thing
-    in_suite: str | None = None  # an axis binding's term in a suite that has such a case
+    prefix: str  # starts every term about this filter or axis, whatever its value
+    in_suite: str | None = None  # for an axis, the term of a suite that has a case of that size
     accepts_suites: bool = False
 
     def holds(self, has: set[str]) -> bool:
@@ -44,7 +44,7 @@ class Query:
     conditions: list[Condition] = field(default_factory=list)
 
     def expression(self, *, without: Condition | None = None, suites: bool = False) -> str:
-        # A number is a whole thing: 12 is not the start of 128.
+        # Words match by their start, but numbers only whole: 12 must not find 128.
         parts = [f'"{word}"' + "*" * (len(word) > 2 and not word[-1].isdigit()) for word in self.words]
         for condition in self.conditions:
             if condition is without:
@@ -59,13 +59,13 @@ class Query:
         return [each for each in self.conditions if each.in_suite and not each.accepts_suites]
 
     def suites_expression(self) -> str:
-        """For the suites that miss only because a suite never answers a shape exactly."""
+        """Finds the suites that would match if the query's axes had `case:` before them."""
         cases = " OR ".join(f'"{each.in_suite}"' for each in self.exact_axes())
         return cases and f"({cases}) AND {self.expression(suites=True)}"
 
 
 def _split(text: str) -> list[str]:
-    """Into terms. Spaces around `=`, after a filter's colon, or inside quotes or brackets don't end one."""
+    """Splits a query at spaces, except around `=`, after a colon, and inside quotes or brackets."""
     text = re.sub(rf"(?i)\b(case|{'|'.join(terms.FILTERS)}):\s+", r"\1:", re.sub(r"\s*=\s*", "=", text))
     return re.findall(r'(?:"[^"]*"|\[[^\]]*\]|\S)+', text)
 

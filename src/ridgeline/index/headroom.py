@@ -11,8 +11,8 @@ from .views import Headroom
 
 class Peaks(NamedTuple):
     bytes_per_s: float
-    flops_per_s: float  # dense, on 16-bit operands; it doubles as they halve, from TF32 down to `least_bits`
-    least_bits: int
+    flops_per_s: float  # dense, on 16-bit operands; it doubles with each halving of their width
+    least_bits: int  # the narrowest operands that the tensor cores take
 
 
 # The SXM parts, by words of the product's name. The first that fits counts.

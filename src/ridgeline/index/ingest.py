@@ -23,7 +23,7 @@ _NOUNS = {
 
 @dataclass
 class Ingested:
-    """Counts by plural noun."""
+    """What an import added and skipped, counted by plural noun such as "runs"."""
 
     added: Counter[str] = field(default_factory=Counter)
     present: Counter[str] = field(default_factory=Counter)
@@ -34,7 +34,7 @@ class Ingested:
 
 
 def ingest(db: Db, bundle: Bundle, *, measured_here: bool = False) -> Ingested:
-    """Only the code that made a measurement may pass `measured_here`."""
+    """`measured_here` marks the runs as verified, so only the code that measured them may pass it."""
     outcome = Ingested(added=Counter(runs=0), skipped=bundle.skipped.copy())
     for table, rows in (("projects", bundle.projects), ("artifacts", bundle.artifacts)):
         for key, body in rows.items():

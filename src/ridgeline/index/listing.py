@@ -125,7 +125,7 @@ def _natural(label: str) -> str:
 
 
 def _sort_key(labels: dict[str, str], spec: Json, group: str) -> str:
-    """Runs without a result are a group of their own, listed right after the one that they were meant for."""
+    """Orders lists by name. Runs that failed come right after the group that they would have joined."""
     names = [_natural(labels[key]) for key in ("operation", "workload", "hardware")]
     conditions = "".join(spec[f"{part}Digest"][7:11] for part in ("workload", "protocol", "environment"))
     return "\t".join([*names, f"{conditions}{primary(spec).value is None:d}{group[:4]}"])

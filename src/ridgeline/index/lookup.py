@@ -19,7 +19,7 @@ class NotFound(ValueError):  # noqa: N818
 
 @contextmanager
 def intact() -> Iterator[None]:
-    """Around code that only unpacks what is stored, where any such error means damage."""
+    """Reports errors as damage to the index. Use it around code that only unpacks what is stored."""
     try:
         yield
     except (ValueError, LookupError, TypeError, AttributeError) as error:
@@ -27,7 +27,7 @@ def intact() -> Iterator[None]:
 
 
 def select(db: Db, table: str, condition: str, *values: str | None) -> list[sqlite3.Row]:
-    """Checked rows. It scans the table to count them too, since a damaged SQL index would just omit one."""
+    """Rows with sound checksums. A scan counts them too, since a damaged SQL index would just omit one."""
     rows = list(map(checked, db.execute(f"SELECT * FROM {table} WHERE {condition}", values)))
     if db.execute(f"SELECT count(*) FROM {table} NOT INDEXED WHERE {condition}", values).fetchone()[0] != len(
         rows
@@ -82,7 +82,7 @@ def board(db: Db, group: str) -> sqlite3.Row:
 def find_run(db: Db, name: str, *, to_change: bool = False) -> sqlite3.Row:
     """By its id, or by its digest or the start of it, with or without `sha256:` and a closing ellipsis.
 
-    A few digits could be a slip, or a rank, and match some other run. That won't do `to_change` it for good.
+    With `to_change`, a short prefix is refused: a typing slip could retract some other run for good.
     """
     prefix = name.strip().lower().removeprefix("sha256:").rstrip("….")
     if re.fullmatch("[0-9a-f]{1,64}", prefix):

@@ -68,7 +68,10 @@ def add_suite(
 
 
 def add_run(bundle: Bundle, metadata: Json, spec: Json, cases: Sequence[CaseOutcome], figures: Json) -> str:
-    """`spec` has the four digests. A run is timed, and its `figures` kept, only if every case passed."""
+    """`spec` has the digests of the implementation, workload, protocol and environment.
+
+    The run gets a time, and keeps its `figures`, only if every case passed.
+    """
     rows = []
     for case in cases:
         row = {"id": case.id, "name": case.name[:200], "axes": case.axes, "status": case.status}

@@ -27,7 +27,7 @@ class Ranked:
 
 
 def tie_sets(entries: Iterable[Ranked], *, intervals: bool) -> list[list[Ranked]]:
-    """Best first. Runs of equal value stay together, and join a set only if each ties with all of it."""
+    """Sets of runs that share a rank, best first. With `intervals`, runs tie if all of theirs overlap."""
     sets: list[list[Ranked]] = []
     highest_low, lowest_high = math.inf, -math.inf
     for _, block in groupby(sorted(entries, key=attrgetter("value")), attrgetter("value")):
@@ -68,7 +68,8 @@ def _agreeing(measured: Sequence[float], value: float) -> int:
     return bisect_right(measured, value + margin) - bisect_left(measured, value - margin)
 
 
-_STANDING = ("evidence", "exclusions", "profile", "rank", "position", "record")  # before the checksum
+# The last columns of `runs`, before its checksum.
+_STANDING = ("evidence", "exclusions", "profile", "rank", "position", "record")
 
 
 def rerank(db: Db, group: str) -> None:

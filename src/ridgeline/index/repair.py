@@ -21,12 +21,12 @@ def verify(db: Db) -> None:
 
 
 def verify_search(copy: Db) -> None:
-    """Before 3.44, SQLite leaves this out of its own check. It counts as a write, so it takes a copy."""
+    """Checks the full-text table, which SQLite before 3.44 skips. That needs a writable copy."""
     copy.execute("INSERT INTO search (search) VALUES ('integrity-check')")
 
 
 def check(db: Db) -> None:
-    """Everything, changing nothing: what is derived must also be what a rebuild gives."""
+    """Checks the whole index without changing it. Its derived tables must be what a rebuild gives."""
     verify(db)
     with closing(schema.in_memory(db)) as copy:
         copy.execute("BEGIN")

@@ -54,7 +54,7 @@ def _columns(db: Db) -> dict[str, list[str]]:
 
 @cache
 def columns() -> dict[str, list[str]]:
-    """Their names, by table."""
+    """The columns' names, by table."""
     with closing(connect()) as db:
         create(db)
         return _columns(db)
@@ -77,7 +77,7 @@ def checked[Row: (sqlite3.Row, Sequence[Any])](row: Row) -> Row:
 
 
 def checksum_of(table: str, prefix: str = "") -> str:
-    """In SQL."""
+    """The SQL expression for the checksum of a row of this table."""
     return f"checksum({', '.join(prefix + name for name in columns()[table][:-1])})"
 
 

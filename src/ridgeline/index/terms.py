@@ -35,7 +35,7 @@ def words(text: str) -> list[str]:
 
 
 def endings(text: str) -> list[str]:
-    """Words match by their start, so with these `norm` finds `rmsnorm`."""
+    """A search matches the start of a term, so a word's endings let `norm` find `rmsnorm`."""
     return [word[start:] for word in words(text) if word.isalpha() for start in range(1, len(word[:40]) - 3)]
 
 

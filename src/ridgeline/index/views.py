@@ -167,7 +167,7 @@ class Comparison(TypedDict):
 
 
 def runs(db: Db, ids: Iterable[int]) -> Iterator[Run]:
-    """In the order given."""
+    """The runs with these row ids, in the order given."""
     stale_before = timestamp(datetime.now(UTC) - STALE_AFTER)
     # CROSS JOIN fixes the order of SQLite's loops, and so of the rows, with nothing to sort.
     query = """
@@ -226,7 +226,7 @@ def latency_ns(metric: str, value: float | None) -> float | None:
 
 
 def ratio(value: float | None, base: float | None) -> float | None:
-    """None unless it is positive and within reason."""
+    """`value / base`, or None unless that is positive and within reason."""
     if value is None or base is None or base <= 0:
         return None
     return value / base if 1e-30 < value / base < 1e30 else None

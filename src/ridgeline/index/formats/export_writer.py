@@ -52,7 +52,7 @@ def verified_runs(db: Db) -> int:
 
 
 def _write(db: Db, file: IO[bytes], compress: bool) -> None:
-    """Then read it back as `import` would, so that a file that is no use never replaces a sound one."""
+    """Writes the export and reads it back as `import` would, so that a bad one never replaces a sound one."""
     repair.verify(db)
     size, limit = 0, text_file.MAX_FILE_BYTES
     options: dict[int, int] = {zstd.CompressionParameter.checksum_flag: 1}
@@ -111,7 +111,7 @@ def _manifests(db: Db) -> Rows:
                 "implementations",
                 row | {"projectId": project, "slug": slug, "implementationDigest": digest},
             )
-        else:  # runs carry their own, but one may have no run yet
+        else:  # a protocol or an environment: runs' rows hold theirs, but one may have no run yet
             yield "loose_manifests", {"digest": digest, "manifest": manifest}
 
 

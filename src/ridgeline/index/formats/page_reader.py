@@ -7,7 +7,8 @@ from itertools import dropwhile, takewhile
 from ..bundle import NO_REASON, THE_SOURCE, Bundle, Correction
 from ..documents import MAX_YAML_CHARS, json_value, located
 
-# By section. They name what the page's manifest only has digests for; those without a key are passed over.
+# A page's captions by section, each with the key that its value is kept under, or None to skip it.
+# They give names to what the page's manifest has only digests for.
 _CAPTIONS: dict[str, dict[str, str | None]] = {
     "Identity": {
         "implementation": "implementation",
