@@ -9,6 +9,7 @@ from safetensors.torch import save_file
 
 from evaluate import kit
 from ridgeline.evaluate import inputs
+from ridgeline.evaluate.emulate.fp4 import unpack_fp4
 from ridgeline.evaluate.sol_format import Definition, Workload
 
 
@@ -76,7 +77,7 @@ def is_binary(x):
         (
             "x",
             {"dtype": "float4_e2m1"},
-            lambda x: x.shape == (64, 32) and has_deviation(1)(inputs.unpack_fp4(x)),
+            lambda x: x.shape == (64, 32) and has_deviation(1)(unpack_fp4(x)),
         ),
         ("x", {"shape": ("5000000",), "dtype": "bfloat16"}, has_deviation(1)),
         ("weight", {"shape": ("50000", "100")}, has_deviation(1 / 10)),

@@ -98,7 +98,7 @@ def batch(backend):
 @pytest.fixture
 def calls(monkeypatch):
     """The arguments of each call that a model has made to each op."""
-    from ridgeline.transformers import attention, modules
+    from ridgeline.transformers import attention_function, modules
 
     seen = collections.defaultdict(list)
 
@@ -113,8 +113,8 @@ def calls(monkeypatch):
 
         monkeypatch.setattr(module, name, watched)
 
-    watch(attention, "ragged_prefill")
-    watch(attention, "mla_decode")
+    watch(attention_function, "ragged_prefill")
+    watch(attention_function, "mla_decode")
     watch(modules, "qkv_projection")
     watch(modules, "route_experts")
     return seen

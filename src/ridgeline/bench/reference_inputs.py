@@ -1,3 +1,8 @@
+"""Input generators for the suites' `reference.py`, which `ridgeline solution --problem` copies this into.
+
+The copy's text identifies the problem in the index, so editing the code starts new comparison groups.
+"""
+
 from itertools import accumulate
 
 import torch

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .inputs import FP4, unpack_fp4
+from .emulate.fp4 import FP4, unpack_fp4
 from .messages import Errors, Failure
 from .sol_format import Tolerance
 

@@ -13,11 +13,10 @@ import torch
 from torch import Tensor
 
 from ..measure.hardware import dtype_name
+from .emulate.fp4 import FP4, pack_fp4
 from .files import find_tensors
 from .sol_format import CustomInput, Definition, SafetensorsInput, ScalarInput, TensorSpec, Workload
 
-FP4 = torch.float4_e2m1fn_x2
-FP4_VALUES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
 # A CPU takes seconds to draw a large tensor, so one of over 4 × PERIOD values repeats after PERIOD, a prime.
 PERIOD = 1_048_573
 
@@ -138,7 +137,7 @@ class _RandomInput:
         if self.dtype == torch.float64:
             raise ValueError(f"{self.name}: SOL-ExecBench has no rule to draw a float64 input of this name")
         if self.dtype == FP4:
-            return _pack_fp4(self.normal())
+            return pack_fp4(self.normal())
         if self.dtype.is_floating_point:
             return (
                 self.normal(self.dtype)
@@ -177,16 +176,3 @@ class _RandomInput:
         if len(shape) > 1 and re.search(r"(^weight|_weights?|_projs?|_weight_matrix)\d*$", name):
             return self.normal(self.dtype, math.sqrt(shape[-1]))
         return self.plain()
-
-
-def _pack_fp4(values: Tensor) -> Tensor:
-    """Two values to a byte, the first in its low half, so the last axis is half the declared one."""
-    levels = values.new_tensor(FP4_VALUES)
-    codes = torch.bucketize(values.abs(), (levels[:-1] + levels[1:]) / 2, out_int32=True) + 8 * (values < 0)
-    return (codes[..., ::2] + 16 * codes[..., 1::2]).to(torch.uint8).view(FP4)
-
-
-def unpack_fp4(packed: Tensor) -> Tensor:
-    levels = torch.tensor([*FP4_VALUES, *(-value for value in FP4_VALUES)], device=packed.device)
-    codes = packed.view(torch.uint8).int()
-    return levels[torch.stack([codes & 15, codes >> 4], -1)].flatten(-2)

@@ -17,6 +17,7 @@ import torch
 from torch import Tensor
 
 from ..measure import timer
+from .emulate.needs import NeedsError
 from .messages import Failure
 from .sol_format import CompileOptions, Definition, Spec
 
@@ -33,10 +34,6 @@ NO_GPU_WORDS = (
     "CUDA is required",
 )
 MAX_LOG_CHARACTERS = 8000
-
-
-class NeedsError(Exception):
-    """Names what this machine lacks."""
 
 
 def import_file(folder: Path, file: str) -> ModuleType:

@@ -19,7 +19,7 @@ DATA_DEPENDENT = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shap
 
 
 @dataclass
-class Work:
+class ReferenceWork:
     flops: int
     bytes: int
     dtype: torch.dtype
@@ -53,7 +53,7 @@ class _Counter(TorchDispatchMode):
         return result
 
 
-def count(run: Callable[[], list[Tensor]], inputs: list[Any], device: torch.device) -> Work | None:
+def count(run: Callable[[], list[Tensor]], inputs: list[Any], device: torch.device) -> ReferenceWork | None:
     """The products' FLOPs, and the inputs read and outputs written once. None if the data decides them."""
     tensors = [value for value in inputs if isinstance(value, Tensor)]
     if any(tensor.dtype in (torch.int32, torch.int64) for tensor in tensors):
@@ -70,13 +70,13 @@ def count(run: Callable[[], list[Tensor]], inputs: list[Any], device: torch.devi
     floats = [tensor.dtype for tensor in tensors if tensor.is_floating_point()]
     narrowest = min(floats, key=lambda dtype: dtype.itemsize, default=torch.float32)
     if narrowest.itemsize == 1:
-        return Work(counter.flops, moved, torch.bfloat16, torch.float8_e4m3fn)
+        return ReferenceWork(counter.flops, moved, torch.bfloat16, torch.float8_e4m3fn)
     # On a GPU, a solution may use the tensor cores whatever its inputs are.
     dtype = torch.bfloat16 if device.type == "cuda" else narrowest
-    return Work(counter.flops, moved, dtype, dtype)
+    return ReferenceWork(counter.flops, moved, dtype, dtype)
 
 
-def limit_us(work: Work, device: torch.device, limits: Limits) -> float:
+def limit_us(work: ReferenceWork, device: torch.device, limits: Limits) -> float:
     """Rates that `limits` lacks are measured and added to it."""
     roofline = Roofline(device, timer_for(device) if device.type == "cuda" else CpuTimer(0.02), brief=True)
     roofline.limits = limits

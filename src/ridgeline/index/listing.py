@@ -12,7 +12,7 @@ from .ranking import evidence_level
 from .schema import Db, checked
 
 
-class Part(NamedTuple):
+class Contribution(NamedTuple):
     """What one manifest adds to each of its runs."""
 
     labels: dict[str, str]
@@ -27,7 +27,7 @@ def axes_label(axes: Json) -> str:
     return " ".join(f"{name}={value}" for name, value in axes.items())
 
 
-def _operation(stored: Stored) -> Part:
+def _operation(stored: Stored) -> Contribution:
     spec, tags = stored.manifest["spec"], stored.extra.get("tags", [])
     names = " ".join([stored.slug, title(stored.manifest), *stored.extra.get("aliases", [])])
     tensors = [argument["tensor"] for argument in spec["inputs"] if "tensor" in argument]
@@ -38,23 +38,23 @@ def _operation(stored: Stored) -> Part:
     found.update(terms.words(" ".join([names, spec["family"], *tags])), terms.endings(names))
     constants = {name: axis["value"] for name, axis in spec["axes"].items() if axis["role"] == "constant"}
     found.update(terms.axis_term(name, value) for name, value in constants.items())
-    return Part({"operation": title(stored.manifest)}, found)
+    return Contribution({"operation": title(stored.manifest)}, found)
 
 
-def _workload(stored: Stored) -> Part:
+def _workload(stored: Stored) -> Contribution:
     spec = stored.manifest["spec"]
     if cases := spec.get("cases"):
         found = {terms.axis_term(*axis, in_suite=True) for case in cases for axis in case["axes"].items()}
         label = f"suite of {len(cases)} case{'s' * (len(cases) > 1)}"
         if selection := stored.manifest["metadata"].get("labels", {}).get("selection"):
             label += f" ({selection})"
-        return Part({"workload": label}, found)
+        return Contribution({"workload": label}, found)
     filters = []
     for tensor in spec["tensors"].values():
         layout = "strided" if _is_strided(tensor) else "contiguous"
         filters += [("shape", str(tensor["shape"])), ("dtype", tensor["dtype"]), ("layout", layout)]
     found = terms.all_filter_terms(filters) | {terms.axis_term(*axis) for axis in spec["axes"].items()}
-    return Part({"workload": axes_label(spec["axes"]) or title(stored.manifest)}, found)
+    return Contribution({"workload": axes_label(spec["axes"]) or title(stored.manifest)}, found)
 
 
 def _is_strided(tensor: Json) -> bool:
@@ -66,7 +66,7 @@ def _is_strided(tensor: Json) -> bool:
     return False
 
 
-def _implementation(stored: Stored, project: Json | None) -> Part:
+def _implementation(stored: Stored, project: Json | None) -> Contribution:
     spec = stored.manifest["spec"]
     revision = spec["projectRevision"]
     labels = {
@@ -85,10 +85,10 @@ def _implementation(stored: Stored, project: Json | None) -> Part:
         filters.append(("dtype", spec["support"]["dtypes"][0]))
     found = terms.all_filter_terms(filters)
     found.update(terms.words(f"{stored.slug} {spec['callable']['language']}"))
-    return Part({key: label for key, label in labels.items() if label}, found)
+    return Contribution({key: label for key, label in labels.items() if label}, found)
 
 
-def _environment(stored: Stored) -> Part:
+def _environment(stored: Stored) -> Contribution:
     hardware, software = (stored.manifest["spec"][key] for key in ("hardware", "software"))
     cuda = software.get("cudaToolkit", "").split(".")
     filters = [
@@ -102,10 +102,10 @@ def _environment(stored: Stored) -> Part:
         label += f", {count} thread{'s' * (count > 1)}"
     elif count > 1:
         label = f"{count} × {label}"
-    return Part({"hardware": label}, terms.all_filter_terms(filters))
+    return Contribution({"hardware": label}, terms.all_filter_terms(filters))
 
 
-def _fallback(run: Stored) -> Part:
+def _fallback(run: Stored) -> Contribution:
     """Names for a run whose workload or implementation is unknown: its page's, or else its own."""
     benchmark = run.manifest["spec"].get("sourceNative", {}).get("benchmark", "")
     page = run.extra.get("page", {})
@@ -116,7 +116,9 @@ def _fallback(run: Stored) -> Part:
     }
     labels |= {key: page[key] for key in (*labels, "project", "revision") if key in page}
     names = f"{benchmark} {page.get('operation', '')}"
-    return Part(labels, {*terms.filter_terms("op", names), *terms.words(names), *terms.endings(names)})
+    return Contribution(
+        labels, {*terms.filter_terms("op", names), *terms.words(names), *terms.endings(names)}
+    )
 
 
 def _natural(label: str) -> str:
@@ -138,10 +140,10 @@ def describe(db: Db, run_ids: Iterable[int]) -> None:
     stored, body = cached(partial(load, db)), cached(partial(load_body, db))
 
     @cached
-    def part(digest: str) -> Part:
+    def part(digest: str) -> Contribution:
         match found := stored(digest):
             case None:
-                return Part({}, set())
+                return Contribution({}, set())
             case Stored(manifest={"kind": "OperationSpec"}):
                 return _operation(found)
             case Stored(manifest={"kind": "ImplementationRevision"}):

@@ -11,7 +11,7 @@ if find_spec("transformers") is None:
 
 from transformers import AttentionInterface, AttentionMaskInterface
 
-from .attention import NAME, attend
+from .attention_function import NAME, attend
 from .configs import import_on_unpickling
 from .masks import make_mask
 from .report import Entry, Report

@@ -6,7 +6,7 @@ from typing import Any
 from torch import nn
 from transformers import PreTrainedConfig
 
-from .attention import NAME
+from .attention_function import NAME
 
 
 def unshare(model: nn.Module) -> None:

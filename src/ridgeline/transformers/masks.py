@@ -15,10 +15,16 @@ from .layout import Layout, additive, between, from_keys, from_spans, whole_rows
 # Elements of a mask that are held at once while it is examined.
 CHUNK = 1 << 24
 # Transformers' makers of mask functions that leave each query one unbroken span of a causal mask.
-NARROWING = frozenset((
-    "and_masks", "causal_mask_function", "chunked_overlay", "packed_sequence_mask_function",
-    "remap_positions_for_packed_sequence", "sliding_window_overlay",
-))  # fmt: skip
+NARROWING = frozenset(
+    (
+        "and_masks",
+        "causal_mask_function",
+        "chunked_overlay",
+        "packed_sequence_mask_function",
+        "remap_positions_for_packed_sequence",
+        "sliding_window_overlay",
+    )
+)
 
 
 def make_mask(

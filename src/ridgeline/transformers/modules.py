@@ -25,7 +25,7 @@ from ..ops.checks import FLOATS
 from ..ops.dispatch import BACKENDS
 from ..ops.mla import LATENT_WIDTHS, MAX_HEADS, ROPE_WIDTHS
 from ..ops.routing import MAX_EXPERTS
-from .attention import NAME, is_training
+from .attention_function import NAME, is_training
 from .overlay import Overlay
 from .patches import is_call_patched, is_patched, is_trusted
 

@@ -8,7 +8,7 @@ from transformers import PreTrainedModel
 
 from ..ops.dispatch import BACKENDS
 from ..ops.prefill import HEAD_DIMS
-from .attention import NAME
+from .attention_function import NAME
 from .configs import unshare
 from .modules import REPLACED, SUBCLASSES, Accelerated, DeepseekV3Attention
 from .patches import is_trusted

@@ -12,8 +12,8 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from ..inputs import FP4, unpack_fp4
-from ..loading import NeedsError
+from .fp4 import FP4, unpack_fp4
+from .needs import NeedsError
 
 # What code that asks is told: an H100, but with few multiprocessors, so that persistent kernels loop.
 STAND_IN = SimpleNamespace(

@@ -1,3 +1,5 @@
+"""The reference behind the official signature. It is copied into `definition.json`."""
+
 from typing import Any
 
 import torch

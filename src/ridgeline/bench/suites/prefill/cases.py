@@ -17,7 +17,7 @@ OFFICIAL = catalog.facts("prefill")
 ORACLE_CHUNK = 48
 
 
-class Chunk(NamedTuple):
+class QueryChunk(NamedTuple):
     request: int
     rows: slice
     keys: slice  # rows of k and v, or the request's slots if they are paged
@@ -125,7 +125,7 @@ class PrefillCase(Case):
             }
         )
 
-    def chunks(self, size: int) -> Iterator[Chunk]:
+    def chunks(self, size: int) -> Iterator[QueryChunk]:
         """Each request's queries, at most `size` at a time, with only the keys that they can see."""
         q_end = kv_end = 0
         for request, (q_len, kv_len) in enumerate(zip(self.q_lens, self.kv_lens, strict=True)):
@@ -135,7 +135,7 @@ class PrefillCase(Case):
                 last = min(first + size, q_end)
                 unseen = q_end - last
                 count = self._visible(kv_len - unseen, last - first)
-                yield Chunk(request, slice(first, last), slice(kv_end - unseen - count, kv_end - unseen))
+                yield QueryChunk(request, slice(first, last), slice(kv_end - unseen - count, kv_end - unseen))
 
 
 def _case(lengths: list[int], kv_lens: list[int] | None = None, **changes: Any) -> PrefillCase:

@@ -1,3 +1,5 @@
+"""The reference behind the official signature. It is copied into `definition.json`."""
+
 from torch import Tensor
 
 from ....ops.routing.reference import route_experts

@@ -21,11 +21,26 @@ NAME = "ridgeline"
 MAX_LATENT_QUERIES = 32
 
 # Tensors that reach the attention function only because a model passes all its keywords down.
-BYSTANDERS = frozenset((
-    "cache_position", "cu_seq_lens_k", "cu_seq_lens_q", "labels", "length", "logits_to_keep",
-    "max_length_k", "max_length_q", "mm_token_type_ids", "num_items_in_batch", "offset_mapping",
-    "position_ids", "seq_idx", "shift_labels", "special_tokens_mask", "token_type_ids",
-))  # fmt: skip
+BYSTANDERS = frozenset(
+    (
+        "cache_position",
+        "cu_seq_lens_k",
+        "cu_seq_lens_q",
+        "labels",
+        "length",
+        "logits_to_keep",
+        "max_length_k",
+        "max_length_q",
+        "mm_token_type_ids",
+        "num_items_in_batch",
+        "offset_mapping",
+        "position_ids",
+        "seq_idx",
+        "shift_labels",
+        "special_tokens_mask",
+        "token_type_ids",
+    )
+)
 
 
 def attend(
