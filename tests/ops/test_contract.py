@@ -8,7 +8,7 @@ import numba
 import pytest
 import torch
 
-from ridgeline.backends.cpu import cache
+from ridgeline.backends.cpu.jit import cache
 from support import cases
 from support.backends import interpreted_as
 from support.cases import SAMPLES

@@ -5,11 +5,11 @@ from typing import NamedTuple
 import torch
 
 import ridgeline as rl
-from ridgeline.backends.cpu.compiler import Floats
-from ridgeline.backends.cpu.elements import read, write
-from ridgeline.backends.cpu.host import LANES
-from ridgeline.backends.cpu.records import View, view
-from ridgeline.backends.cpu.threads import Kernel
+from ridgeline.backends.cpu.jit.compiler import Floats
+from ridgeline.backends.cpu.jit.elements import read, write
+from ridgeline.backends.cpu.jit.instruction_sets import LANES
+from ridgeline.backends.cpu.jit.structs import View, view
+from ridgeline.backends.cpu.jit.threads import Kernel
 
 
 class Copy(NamedTuple):

@@ -7,7 +7,7 @@ import numba
 import pytest
 
 from backends.cpu.workloads import PACKAGE, run_python
-from ridgeline.backends.cpu import cache, host
+from ridgeline.backends.cpu.jit import cache, host
 from ridgeline.evaluate.journal import Journal
 
 # Prints the mean of 1 and 3, and how many routines had to be compiled.
@@ -39,7 +39,7 @@ def test_a_new_process_reuses_the_code_until_a_shared_source_changes(install, tm
     assert merge(install, tmp_path / "cache") == "2.0 1"
     assert merge(install, tmp_path / "cache") == "2.0 0"
 
-    softmax = install / "backends" / "cpu" / "softmax.py"
+    softmax = install / "backends" / "cpu" / "attention" / "softmax.py"
     softmax.write_text(
         softmax.read_text().replace("exp2(a - shift), exp2(b", "exp2(a - shift) * 3.0, exp2(b")
     )

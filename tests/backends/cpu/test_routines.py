@@ -6,14 +6,14 @@ import pytest
 import torch
 
 from backends.cpu.workloads import run_python
-from ridgeline.backends.cpu import cache, compiler
+from ridgeline.backends.cpu.jit import cache, compiler
 
 FILL = """
 from typing import NamedTuple
 
-from ridgeline.backends.cpu.compiler import Floats
-from ridgeline.backends.cpu.threads import Kernel
-from ridgeline.backends.cpu.vectors import floats_at
+from ridgeline.backends.cpu.jit.compiler import Floats
+from ridgeline.backends.cpu.jit.threads import Kernel
+from ridgeline.backends.cpu.jit.vectors import floats_at
 
 class Job(NamedTuple):
     target: int

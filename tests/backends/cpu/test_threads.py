@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from backends.cpu.workloads import OPS, TESTS, run_python
-from ridgeline.backends.cpu import threads
+from ridgeline.backends.cpu.jit import threads
 from support.cases import prefill
 from support.layouts import same_bits
 

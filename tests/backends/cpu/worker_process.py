@@ -26,7 +26,7 @@ def main(start):
     calls = pickle.dumps([build() for build in OPS.values()])
     if start == "fork-then-import":
         torch.ones(1 << 20).exp()  # starts PyTorch's threads, which the worker will lack
-        assert "ridgeline.backends.cpu.threads" not in sys.modules
+        assert "ridgeline.backends.cpu.jit.threads" not in sys.modules
     else:
         run_all(calls)
     with multiprocessing.get_context(start.partition("-")[0]).Pool(1) as pool:

@@ -1,1 +1,1 @@
-"""What the ops share on a CPU: vectors, the matrix tile, attention, threads and the code cache."""
+"""What the ops share on a CPU: a kernel language (`jit`), the matrix core (`matmul`) and `attention`."""

@@ -6,10 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ...backends.fp8_format import count_blocks
 from .. import checks
 from ..dispatch import Op, Options, Repeat, on_rows
 from ..qkv import allocate_heads, check_input, check_projection
-from .format import Fp8Weight, count_blocks
+from .format import Fp8Weight
 
 MAX_NORM_WIDTH = 512
 

@@ -1,12 +1,8 @@
-"""Block-scaled FP8, as DeepSeek and Qwen checkpoints store it."""
+"""A weight in block-scaled FP8."""
 
 from typing import NamedTuple
 
 from torch import Tensor
-
-BLOCK = 128
-E4M3_MAX = 448.0
-MIN_SCALE = 1e-12
 
 
 class Fp8Weight(NamedTuple):
@@ -14,7 +10,3 @@ class Fp8Weight(NamedTuple):
 
     data: Tensor  # [N, K] float8_e4m3fn
     scale: Tensor  # [ceil(N / 128), ceil(K / 128)] float32
-
-
-def count_blocks(size: int) -> int:
-    return (size + BLOCK - 1) // BLOCK

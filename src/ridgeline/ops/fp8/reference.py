@@ -2,8 +2,9 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from ...backends.fp8_format import BLOCK, E4M3_MAX, MIN_SCALE
 from ..qkv.reference import linear
-from .format import BLOCK, E4M3_MAX, MIN_SCALE, Fp8Weight
+from .format import Fp8Weight
 
 
 def fp8_qkv_projection(

@@ -5,13 +5,13 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from ...backends.cpu.compiler import Floats
-from ...backends.cpu.elements import locate, read, read_float, write
-from ...backends.cpu.host import LANES
-from ...backends.cpu.records import View, view
-from ...backends.cpu.softmax import merge_weights
-from ...backends.cpu.threads import ELEMENT_WORK, Kernel
-from ...backends.cpu.vectors import INFINITY, floats_at, lane_max, splat
+from ...backends.cpu.attention.softmax import merge_weights
+from ...backends.cpu.jit.compiler import Floats
+from ...backends.cpu.jit.elements import locate_head, read, read_float, write
+from ...backends.cpu.jit.instruction_sets import LANES
+from ...backends.cpu.jit.structs import View, view
+from ...backends.cpu.jit.threads import ELEMENT_WORK, Kernel
+from ...backends.cpu.jit.vectors import INFINITY, floats_at, lane_max, splat
 
 TASK_ROWS = 256
 
@@ -22,7 +22,7 @@ class Merge(NamedTuple):
     out_b: View
     lse_b: View
     out: View
-    lse: int
+    lse: View  # contiguous
     rows: int
     heads: int
     width: int
@@ -40,10 +40,10 @@ def merge_rows(job: Merge, task: int, scratch: Floats) -> None:
             splat((lse_a - largest) / job.lse_scale), splat((lse_b - largest) / job.lse_scale)
         )
         total = weight_a + weight_b
-        floats_at(job.lse)[row] = largest + math.log2(lane_max(total)) * job.lse_scale
+        floats_at(job.lse.address)[row] = largest + math.log2(lane_max(total)) * job.lse_scale
         weight_a, weight_b = weight_a / total, weight_b / total
-        a, b = locate(job.out_a, 0, token, head, 0), locate(job.out_b, 0, token, head, 0)
-        target = locate(job.out, 0, token, head, 0)
+        a, b = locate_head(job.out_a, 0, token, head), locate_head(job.out_b, 0, token, head)
+        target = locate_head(job.out, 0, token, head)
         for at in range(0, job.width, LANES):
             merged = splat(0.0)
             # An empty part may hold anything, even NaN.
@@ -59,6 +59,16 @@ def merge_attention(
 ) -> None:
     tokens, heads, width = out.shape
     rows = tokens * heads
-    views = map(view, (out_a, lse_a, out_b, lse_b, out))
-    job = Merge(*views, lse.data_ptr(), rows, heads, width, lse_scale)  # type: ignore[call-arg, arg-type]
+    job = Merge(
+        out_a=view(out_a),
+        lse_a=view(lse_a),
+        out_b=view(out_b),
+        lse_b=view(lse_b),
+        out=view(out),
+        lse=view(lse),
+        rows=rows,
+        heads=heads,
+        width=width,
+        lse_scale=lse_scale,
+    )
     merge_rows(job, -(-rows // TASK_ROWS), rows * width * ELEMENT_WORK)

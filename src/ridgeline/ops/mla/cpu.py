@@ -5,9 +5,12 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from ...backends.cpu.attention import prepare
-from ...backends.cpu.records import ABSENT, FP32, KINDS, View, view, view_of
-from ...backends.cpu.schedule import NO_WINDOW, Attention
+from ...backends.cpu.attention.call import NO_WINDOW, Attention
+from ...backends.cpu.attention.core import prepare
+from ...backends.cpu.jit.structs import ABSENT, FP32, KINDS, View, view, view_of
+
+# The views that the op's tensors and outputs fill. `ckv_cache` fills two, and only one table is given.
+_VIEWS = ("q", "q_rope", "k", "v", "k_rope", "kv_indptr", "page_table", "page_table", "kv_lens", "out", "lse")
 
 
 def mla_decode(
@@ -59,29 +62,11 @@ def mla_decode(
         softcap=0.0,
         lse_scale=lse_scale,
     )
-    attend = prepare(
-        attention, q_nope.dtype == torch.bfloat16, "block_table" if kv_indices is None else "kv_indices"
-    )
+    table_name = "block_table" if kv_indices is None else "kv_indices"
+    attend = prepare(attention, q_nope.dtype == torch.bfloat16, table_name, _VIEWS)
 
-    def repeat(
-        q: Tensor, q_pe: Tensor, ckv: Tensor, kpe: Tensor, indptr: Tensor | None, indices: Tensor | None,
-        table: Tensor | None, lens: Tensor | None, out: Tensor, lse: Tensor | None = None,
-    ) -> None:  # fmt: skip
-        attend(
-            q,
-            ckv,
-            ckv,
-            None,
-            indptr,
-            table if indices is None else indices,
-            lens,
-            None,
-            None,
-            out,
-            lse,
-            q_pe,
-            kpe,
-        )
+    def repeat(q_nope: Tensor, q_pe: Tensor, ckv_cache: Tensor, *others: Tensor | None) -> None:
+        attend(q_nope, q_pe, ckv_cache, ckv_cache, *others)
 
     repeat(q_nope, q_pe, ckv_cache, kpe_cache, kv_indptr, kv_indices, block_table, kv_lens, out, lse)
     return repeat

@@ -5,9 +5,24 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from ...backends.cpu.attention import prepare
-from ...backends.cpu.records import ABSENT, FP32, view, view_of
-from ...backends.cpu.schedule import NO_WINDOW, Attention
+from ...backends.cpu.attention.call import NO_WINDOW, Attention
+from ...backends.cpu.attention.core import prepare
+from ...backends.cpu.jit.structs import ABSENT, FP32, view, view_of
+
+# The view that each of the op's tensors and outputs fills.
+_VIEWS = (
+    "q",
+    "k",
+    "v",
+    "qo_indptr",
+    "kv_indptr",
+    "page_table",
+    "kv_lens",
+    "kv_starts",
+    "sinks",
+    "out",
+    "lse",
+)
 
 
 def ragged_prefill(
@@ -60,6 +75,6 @@ def ragged_prefill(
         softcap=softcap or 0.0,
         lse_scale=lse_scale,
     )
-    attend = prepare(attention, q.dtype == torch.bfloat16, "block_table")
+    attend = prepare(attention, q.dtype == torch.bfloat16, "block_table", _VIEWS)
     attend(q, k, v, qo_indptr, kv_indptr, block_table, kv_lens, kv_starts, sinks, out, lse)
     return attend

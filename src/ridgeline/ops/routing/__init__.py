@@ -8,9 +8,7 @@ from torch import Tensor
 
 from .. import checks
 from ..dispatch import Op, Options, Repeat, on_rows
-from .rule import Routing, Rule
-
-MAX_EXPERTS = 1024
+from .rule import MAX_EXPERTS, Routing, Rule
 
 
 def route_experts(

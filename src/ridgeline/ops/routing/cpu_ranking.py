@@ -5,9 +5,10 @@ A rank is a 32-bit integer that orders like its float and keeps every bit of it.
 
 from llvmlite import ir
 
-from ...backends.cpu.compiler import Floats, call, inline, primitive
-from ...backends.cpu.host import LANES
-from ...backends.cpu.vectors import VECTOR, Vector, filled, floats, load, splat, store, words
+from ...backends.cpu.jit.compiler import Floats, inline, primitive
+from ...backends.cpu.jit.emit import call, filled
+from ...backends.cpu.jit.instruction_sets import LANES
+from ...backends.cpu.jit.vectors import VECTOR, Vector, floats, load, splat, store, words
 
 _TAKEN = -(2**31)
 _NAN = _TAKEN + 1

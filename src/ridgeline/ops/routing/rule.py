@@ -4,6 +4,8 @@ from typing import NamedTuple
 
 from torch import Tensor
 
+MAX_EXPERTS = 1024
+
 
 class Rule(NamedTuple):
     top_k: int

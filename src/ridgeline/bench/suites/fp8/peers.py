@@ -7,9 +7,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ....backends.fp8_format import BLOCK, E4M3_MAX, MIN_SCALE
 from ....measure.hardware import onednn_linear
 from ....measure.timer import Call, Unsupported
-from ....ops.fp8.format import BLOCK, E4M3_MAX, MIN_SCALE
 from ....ops.fp8.reference import dequantize
 from ...contract import Inputs, Peer
 from ...peer_tools import compiled, in_each_dtype, onednn_weight, varying

@@ -1,0 +1,1 @@
+"""Writing, compiling, caching and running kernels. Nothing here knows of products or attention."""

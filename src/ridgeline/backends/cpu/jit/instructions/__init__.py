@@ -1,0 +1,1 @@
+"""LLVM code for the operations that differ between processors. `instruction_sets` chooses among them."""

@@ -1,0 +1,1 @@
+"""The matrix core. Ops call `core.project`, and attention multiplies with the same `tiles`."""
