@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from evaluate import kit
+from ridgeline.bench import catalog
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
@@ -84,7 +85,7 @@ def test_cuda_fault_spares_the_next_workload(tmp_path):
     assert result.statuses == ["RUNTIME_ERROR", "PASSED"], result.log + result.messages
 
 
-@pytest.mark.parametrize("suite", ["prefill", "mla", "qkv", "routing", "fp8"])
+@pytest.mark.parametrize("suite", catalog.exportable())
 def test_cuda_our_solution_passes(tmp_path, suite):
     if suite == "fp8" and torch.cuda.get_device_capability() < (8, 9):
         pytest.skip("needs FP8")
