@@ -37,7 +37,16 @@ def run(
     rms_norm_eps: float,
 ) -> tuple[Tensor, ...]:
     outputs = fp8_qkv_projection(
-        hidden_states, q_weight, k_weight, v_weight, q_bias, k_bias, v_bias, head_dim=len(q_norm_weight),
-        q_norm_weight=q_norm_weight, k_norm_weight=k_norm_weight, eps=rms_norm_eps,
-    )  # fmt: skip
+        hidden_states,
+        q_weight,
+        k_weight,
+        v_weight,
+        q_bias,
+        k_bias,
+        v_bias,
+        head_dim=len(q_norm_weight),
+        q_norm_weight=q_norm_weight,
+        k_norm_weight=k_norm_weight,
+        eps=rms_norm_eps,
+    )
     return tuple(output.transpose(1, 2) for output in outputs)

@@ -1,3 +1,5 @@
+"""Our GPU kernel behind the official signature. It is copied into `solution.json`."""
+
 import torch
 from torch import Tensor
 
@@ -10,8 +12,21 @@ def run(
 ) -> tuple[Tensor, Tensor]:
     out, lse = q.new_empty(q.shape), q.new_empty(q.shape[:2], dtype=torch.float32)
     gpu.ragged_prefill(
-        q, k, v, qo_indptr, kv_indptr, block_table=None, kv_lens=None, kv_starts=None, sinks=None,
-        causal=True, sm_scale=float(sm_scale), window_left=None, softcap=None, lse_scale=lse_scale(2),
-        out=out, lse=lse,
-    )  # fmt: skip
+        q,
+        k,
+        v,
+        qo_indptr,
+        kv_indptr,
+        block_table=None,
+        kv_lens=None,
+        kv_starts=None,
+        sinks=None,
+        causal=True,
+        sm_scale=float(sm_scale),
+        window_left=None,
+        softcap=None,
+        lse_scale=lse_scale(2),
+        out=out,
+        lse=lse,
+    )
     return out, lse

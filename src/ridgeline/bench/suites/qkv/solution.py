@@ -1,3 +1,5 @@
+"""Our GPU kernel behind the official signature. It is copied into `solution.json`."""
+
 from torch import Tensor
 
 from ....ops.qkv import gpu

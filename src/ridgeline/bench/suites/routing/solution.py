@@ -1,3 +1,5 @@
+"""Our GPU kernel behind the official signature. It is copied into `solution.json`."""
+
 import torch
 from torch import Tensor
 
