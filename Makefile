@@ -10,7 +10,7 @@ PINS := pyproject.toml $(wildcard requirements-*.txt)
 PYTEST := -m pytest -q --numprocesses auto --maxprocesses 8 --dist worksteal
 HAS_TRITON := -c 'import importlib.util as u, sys; sys.exit(not u.find_spec("triton"))'
 QUICK := tests/ops tests/backends/gpu tests/measure tests/bench tests/index tests/test_imports.py \
-	tests/test_gpu_check.py tests/models/test_families.py \
+	tests/test_names.py tests/test_gpu_check.py tests/models/test_families.py \
 	tests/evaluate/test_accuracy.py tests/evaluate/test_files.py tests/evaluate/test_inputs.py
 NOT_QUICK := tests/bench/test_solutions.py \
 	tests/ops/test_torch_library.py tests/index/test_browser.py tests/index/test_store.py
