@@ -3,20 +3,15 @@
 Each computes in fp32, or in float64 when its inputs are, on any device.
 """
 
-from .ops.fp8.reference import fp8_qkv_projection, quantize_fp8_weight
-from .ops.merge.reference import merge_attention
-from .ops.mla.reference import mla_decode
-from .ops.prefill.reference import ragged_prefill
-from .ops.qkv.reference import qkv_projection
-from .ops.routing.reference import grouped_topk, route_experts
+from importlib import import_module
+from inspect import isfunction
+from typing import TYPE_CHECKING
 
-__all__ = [
-    "fp8_qkv_projection",
-    "grouped_topk",
-    "merge_attention",
-    "mla_decode",
-    "qkv_projection",
-    "quantize_fp8_weight",
-    "ragged_prefill",
-    "route_experts",
-]
+from . import ops
+
+if TYPE_CHECKING:
+    from .ops import *  # noqa: F403 - a reference takes its op's arguments
+else:
+    __all__ = [name for name in ops.__all__ if isfunction(getattr(ops, name))]
+    for _name in __all__:
+        globals()[_name] = getattr(import_module(".reference", getattr(ops, _name).__module__), _name)

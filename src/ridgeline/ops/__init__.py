@@ -1,26 +1,22 @@
-"""The ops. Each folder has the public function, a reference, and a module per back end."""
+"""The ops. Each folder has the public functions, a reference, and a module per back end.
 
-from .._eager import resolve_imports
-from .fp8 import fp8_qkv_projection, quantize_fp8_weight
-from .fp8.format import Fp8Weight
-from .merge import merge_attention
-from .mla import mla_decode
-from .prefill import ragged_prefill
-from .qkv import qkv_projection
-from .routing import grouped_topk, route_experts
-from .routing.rule import Routing
+A folder's line below exports the names in its `__all__`: from here, from `ridgeline`, and for each function
+its namesake in the folder's `reference.py` from `ridgeline.reference`.
+"""
 
-__all__ = [
-    "Fp8Weight",
-    "Routing",
-    "fp8_qkv_projection",
-    "grouped_topk",
-    "merge_attention",
-    "mla_decode",
-    "qkv_projection",
-    "quantize_fp8_weight",
-    "ragged_prefill",
-    "route_experts",
-]
+# ruff: noqa: F403
 
-resolve_imports(__name__)  # importing this package must register the ops
+import typing
+
+from .. import _eager
+from .fp8 import *
+from .merge import *
+from .mla import *
+from .prefill import *
+from .qkv import *
+from .routing import *
+
+_eager.resolve_imports(__name__)  # a compiler may be the first to call an op
+
+if not typing.TYPE_CHECKING:  # which would export nothing for a computed list
+    __all__ = [name for name, value in sorted(globals().items()) if callable(value) and name[0] != "_"]

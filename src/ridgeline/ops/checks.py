@@ -52,15 +52,20 @@ def tensor(
 def output(value: Tensor | None, shape: Shape, like: Tensor) -> None:
     if value is None:
         return
-    sizes = tensor("out", value, (like.dtype,), shape, like.device)
+    tensor("out", value, (like.dtype,), shape, like.device)
+    writable("out", value)
+
+
+def writable(name: str, value: Tensor) -> None:
+    """No two of its elements may share memory."""
     if value.is_contiguous():
         return
     # Each axis must step over all that the finer ones span. Pairwise, since symbolic strides can't be sorted.
-    axes = [(size, stride) for size, stride in zip(sizes, value.stride(), strict=True) if size > 1]
+    axes = [(size, stride) for size, stride in zip(value.shape, value.stride(), strict=True) if size > 1]
     for at, (_, stride) in enumerate(axes):
         if stride <= sum([(size - 1) * step for size, step in axes[:at] + axes[at + 1 :] if step <= stride]):
             raise ValueError(
-                f"out: expected axes that neither overlap nor interleave, got strides {value.stride()}"
+                f"{name}: expected axes that neither overlap nor interleave, got strides {value.stride()}"
             )
 
 
@@ -117,13 +122,10 @@ def present(reason: str, **arguments: object) -> None:
             raise ValueError(f"{name}: expected a tensor {reason}, got None")
 
 
-def lse_base(value: object) -> float:
+def lse_base(value: object) -> None:
     base = value if type(value) is int else number("lse_base", value)
-    if base == 2:
-        return 2.0
-    if base == math.e:
-        return math.e
-    raise ValueError(f"lse_base: expected 2 or math.e, got {value}")
+    if base != 2 and base != math.e:
+        raise ValueError(f"lse_base: expected 2 or math.e, got {value}")
 
 
 def lse_scale(base: float) -> float:

@@ -4,20 +4,21 @@ A model repeats a call in every layer with nothing changed but addresses and val
 call's signature (its tensors' layouts and its options) is worked out once.
 """
 
-import re
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cache, partial
+from functools import cache
 from importlib import import_module
 from types import ModuleType
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd.graph import increment_version
 from torch.compiler import is_compiling, is_dynamo_compiling
 
 from .._eager import resolve_imports
 from .._shield import shielded
+from .declaration import Arguments, Declaration, as_outputs, as_result
 from .observers import is_observed
 from .storage import Extent, find_unbacked, last_overlaps, measure, require_backed
 from .transforms import is_transformed, register_transforms
@@ -28,6 +29,8 @@ MOST_SIGNATURES = 1024  # for each op
 Tensors = tuple[Any, ...]
 Options = tuple[Any, ...]
 Repeat = Callable[..., None]
+Check = Callable[[Arguments], None]
+Fill = Callable[[ModuleType, Arguments, list[Tensor]], Repeat | None]
 Output = tuple[tuple[Any, ...], torch.dtype | None]
 
 _LIBRARY = torch.library.Library("ridgeline", "DEF")
@@ -40,42 +43,65 @@ class _Call:
 
     options: Options
     extents: list[Extent]
+    written: list[int]  # the places of the tensors that the op writes to
     outputs: list[Output] | None = None  # those that have to be allocated
     repeat: Repeat | None = None
 
 
 class Op:
-    """An op whose arguments are tensors, of which all but the first may be None, and then options.
+    """An op, put together by three decorators: `declare`, `check` and `fill`."""
 
-    `check(*arguments)` reads no tensor's values. It returns the options as the schema's types, and must
-    accept those too. Given them, `allocate(*arguments)` returns empty, contiguous outputs, and
-    `fill(backend, outputs, *arguments)` computes them.
-    `fill` may return `repeat(*tensors, *outputs)`, which then stands in for it on that signature.
-    """
-
-    def __init__(
-        self,
-        schema: str,
-        package: str,
-        check: Callable[..., Options],
-        allocate: Callable[..., list[Tensor]],
-        fill: Callable[..., Repeat | None],
-    ) -> None:
-        self._package, self._check, self._allocate, self._fill = package, check, allocate, fill
-        self._tensor_names = re.findall(r"Tensor\?? (\w+)", schema)
+    def __init__(self) -> None:
         self._checked: dict[Any, _Call] = {}
-        name = _LIBRARY.define(f"{schema} -> Tensor[]", tags=(torch.Tag.pt2_compliant_tag,))
-        self._registered = getattr(torch.ops.ridgeline, name).default
-        _LIBRARY.impl(name, self._run_dispatched, "CompositeExplicitAutograd")
-        torch.library.register_fake(self._registered, allocate, lib=_LIBRARY)
-        register_transforms(self._registered, allocate)
 
-    def __call__(self, tensors: Tensors, options: Options, out: Tensor | None = None) -> list[Tensor]:
+    def declare[Function: Callable[..., Any]](self, function: Function) -> Function:
+        """Makes the public function from one with its name, annotated signature and docstring.
+
+        The body is given checked arguments, and returns the result with its tensors empty and contiguous. In
+        place of a named tuple, it is given that tuple's first field. The first tensor can't be None.
+        """
+        self._declared = declared = Declaration(function)
+        name = _LIBRARY.define(declared.schema(), tags=(torch.Tag.pt2_compliant_tag,))
+        self._registered = getattr(torch.ops.ridgeline, name).default
+        as_schema = as_result if declared.written else list
+
+        def run(*flat: Any) -> Any:
+            if is_dynamo_compiling():
+                return torch.compiler.disable(run)(*flat)
+            return as_schema(self._run_dispatched(*flat))
+
+        def allocate(*flat: Any) -> Any:
+            return as_schema(declared.allocate(declared.arguments(*flat)))
+
+        _LIBRARY.impl(name, run, "CompositeExplicitAutograd")
+        torch.library.register_fake(self._registered, allocate, lib=_LIBRARY)
+        register_transforms(self._registered, allocate, declared.written)
+        return declared.forward_to(self._call)
+
+    def check(self, function: Check) -> Check:
+        """`function(args)` raises if the arguments are bad. It reads no tensor's values."""
+        self._check = function
+        return function
+
+    def fill(self, function: Fill) -> Fill:
+        """`function(backend, args, outputs)` computes the op with its `cpu` or `gpu` module.
+
+        It may return `repeat(*tensors, *outputs)`, which then stands in for it on that signature.
+        That must keep no tensor, and so not `args`.
+        """
+        self._fill = function
+        return function
+
+    def _call(self, tensors: Tensors, options: Options, out: Tensor | None) -> list[Tensor]:
         """Returns the outputs, the first of them in `out` if that is given."""
         if not is_compiling() and (outputs := self._run_directly(tensors, options, out)) is not None:
             return outputs
-        options = self._check(*tensors, *options, *(() if out is None else (out,)))
-        return _copy_first(self._registered(*tensors, *options), out)
+        options = self._accept(tensors, options, out)
+        return _copy_first(as_outputs(self._registered(*tensors, *options)), out)
+
+    def _accept(self, tensors: Tensors, options: Options, out: Tensor | None = None) -> Options:
+        self._check(self._declared.arguments(*tensors, *options, out))
+        return self._declared.convert(options)
 
     def _run_directly(self, tensors: Tensors, options: Options, out: Tensor | None) -> list[Tensor] | None:
         """Returns None if the call needs PyTorch's dispatcher."""
@@ -94,7 +120,7 @@ class Op:
         if call is None:
             if signature is None:
                 return None
-            options = self._check(*tensors, *options, *given[len(tensors) :])
+            options = self._accept(tensors, options, out)
             if tensors[0].is_meta:
                 return None
             call = self._remember(signature, given, options)
@@ -103,22 +129,23 @@ class Op:
         if out is not None:
             if last_overlaps(given, call.extents):
                 return _copy_first(self._run_dispatched(*tensors, *call.options), out)
-            torch.autograd.graph.increment_version(out)
+            increment_version(out)
         return self._run(call, tensors, out)
 
     def _run_dispatched(self, *arguments: Any) -> list[Tensor]:
         """Checks again, since an exported program takes tensors of any dtype or device."""
-        if is_dynamo_compiling():
-            return torch.compiler.disable(self._run_dispatched)(*arguments)
-        count = len(self._tensor_names)
-        tensors = arguments[:count]
-        signature = _signature(tensors, arguments[count:])
-        call = self._checked.get(signature) or self._remember(signature, tensors, self._check(*arguments))
-        require_backed(self._tensor_names, tensors, call.extents)
+        names = self._declared.tensor_names
+        tensors, options = arguments[: len(names)], arguments[len(names) :]
+        signature = _signature(tensors, options)
+        call = self._checked.get(signature) or self._remember(
+            signature, tensors, self._accept(tensors, options)
+        )
+        require_backed(names, tensors, call.extents)
         return self._run(call, tensors)
 
     def _remember(self, signature: Any, tensors: Tensors, options: Options) -> _Call:
-        call = _Call(options, measure(tensors))
+        written = [place for place in self._declared.written if tensors[place] is not None]
+        call = _Call(options, measure(tensors), written)
         if signature is not None:
             if len(self._checked) >= MOST_SIGNATURES:
                 self._checked.clear()
@@ -130,25 +157,27 @@ class Op:
         if first.is_cuda and first.get_device() != torch.cuda.current_device():
             with torch.cuda.device(first.device):
                 return self._run(call, tensors, out)
-        outputs = [] if out is None else [out]
+        if call.written:
+            increment_version([tensors[place] for place in call.written])
+        outputs, repeat = [] if out is None else [out], call.repeat
+        arguments = None if repeat else self._declared.arguments(*tensors, *call.options, out)
         if call.outputs is None:
-            allocate = self._allocate if out is None else partial(self._allocate, out=out)
-            allocated = allocate(*tensors, *call.options)[len(outputs) :]
+            allocated = self._declared.allocate(arguments)[len(outputs) :]
             call.outputs = [_describe_output(output, first) for output in allocated]
             outputs += allocated
         else:
             for sizes, dtype in call.outputs:
                 outputs.append(first.new_empty(*sizes, dtype=dtype) if dtype else first.new_empty(*sizes))
-        if call.repeat is not None:
-            call.repeat(*tensors, *outputs)
-        elif any(map(Tensor.numel, outputs)):
-            call.repeat = self._fill(self._find_backend(first.device), outputs, *tensors, *call.options)
+        if repeat is not None:
+            repeat(*tensors, *outputs)
+        elif any(map(Tensor.numel, outputs)) or any(tensors[place].numel() for place in call.written):
+            call.repeat = self._fill(self._find_backend(first.device), arguments, outputs)
         return outputs
 
     def _find_backend(self, device: torch.device) -> ModuleType:
         if device.type not in BACKENDS:
             raise ValueError(f"expected tensors on a CPU or a CUDA device, got {device}")
-        return _import_backend(self._package, BACKENDS[device.type])
+        return _import_backend(self._declared.package, BACKENDS[device.type])
 
 
 def on_rows(fill: Callable[..., Repeat | None], x: Tensor, *others: Any) -> Repeat | None:

@@ -1,15 +1,21 @@
 """Joins attention results over disjoint keys."""
 
 from types import ModuleType
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from .. import checks
-from ..dispatch import Op, Options
+from ..declaration import Arguments
+from ..dispatch import Op
+
+__all__ = ["merge_attention"]
 
 
+_OP = Op()
+
+
+@_OP.declare
 def merge_attention(
     out_a: Tensor, lse_a: Tensor, out_b: Tensor, lse_b: Tensor, *, lse_base: float = 2
 ) -> tuple[Tensor, Tensor]:
@@ -18,44 +24,25 @@ def merge_attention(
     Outputs are `[..., D]` and lses fp32 `[...]`, in `lse_base` (2 or `math.e`). A part whose lse is -inf
     contributes nothing, whatever its output holds.
     """
-    out, lse = _OP((out_a, lse_a, out_b, lse_b), (lse_base,))
-    return out, lse
+    return out_a.new_empty(out_a.shape), lse_a.new_empty(lse_a.shape)
 
 
-def _check(out_a: Tensor, lse_a: Tensor, out_b: Tensor, lse_b: Tensor, lse_base: float) -> Options:
-    shape = checks.tensor("out_a", out_a, checks.FLOATS, None)
+@_OP.check
+def _check(args: Arguments) -> None:
+    shape = checks.tensor("out_a", args.out_a, checks.FLOATS, None)
     checks.filled("width of out_a", shape[-1])
-    checks.tensor("out_b", out_b, (out_a.dtype,), shape, out_a.device)
-    checks.tensor("lse_a", lse_a, (torch.float32,), shape[:-1], out_a.device)
-    checks.tensor("lse_b", lse_b, (torch.float32,), shape[:-1], out_a.device)
-    return (checks.lse_base(lse_base),)
+    checks.tensor("out_b", args.out_b, (args.out_a.dtype,), shape, args.out_a.device)
+    checks.tensor("lse_a", args.lse_a, (torch.float32,), shape[:-1], args.out_a.device)
+    checks.tensor("lse_b", args.lse_b, (torch.float32,), shape[:-1], args.out_a.device)
+    checks.lse_base(args.lse_base)
 
 
-def _allocate(out_a: Tensor, lse_a: Tensor, *others: Any) -> list[Tensor]:
-    return [out_a.new_empty(out_a.shape), lse_a.new_empty(lse_a.shape)]
-
-
-def _fill(
-    backend: ModuleType,
-    outputs: list[Tensor],
-    out_a: Tensor,
-    lse_a: Tensor,
-    out_b: Tensor,
-    lse_b: Tensor,
-    lse_base: float,
-) -> None:
+@_OP.fill
+def _fill(backend: ModuleType, args: Arguments, outputs: list[Tensor]) -> None:
     out, lse = outputs
+    out_a, lse_a, out_b, lse_b = args.out_a, args.lse_a, args.out_b, args.lse_b
     if out.ndim != 3:
         rows = (-1, lse.shape[-1] if lse.ndim else 1)
         out_a, out_b, out = (t.reshape(*rows, out.shape[-1]) for t in (out_a, out_b, out))
         lse_a, lse_b, lse = (t.reshape(rows) for t in (lse_a, lse_b, lse))
-    backend.merge_attention(out_a, lse_a, out_b, lse_b, checks.lse_scale(lse_base), out, lse)
-
-
-_OP = Op(
-    "merge_attention(Tensor out_a, Tensor lse_a, Tensor out_b, Tensor lse_b, float lse_base)",
-    __name__,
-    _check,
-    _allocate,
-    _fill,
-)
+    backend.merge_attention(out_a, lse_a, out_b, lse_b, checks.lse_scale(args.lse_base), out, lse)

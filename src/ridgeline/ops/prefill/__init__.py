@@ -8,24 +8,26 @@ import torch
 from torch import Tensor
 
 from .. import checks
-from ..dispatch import Op, Options, Repeat
+from ..declaration import Arguments
+from ..dispatch import Op, Repeat
+
+__all__ = ["ragged_prefill"]
 
 MAX_SOFTCAP = 10**18  # the kernels scale a cap and its reciprocal, which must stay within fp32
 MAX_HEAD_DIM = 256
 HEAD_DIMS = tuple(range(16, MAX_HEAD_DIM + 1, 16))
 
+_OP = Op()
+
 
 @overload
-def ragged_prefill(
-    q: Tensor, k: Tensor, v: Tensor, qo_indptr: Tensor, kv_indptr: Tensor | None = None,
-    *, return_lse: Literal[False] = False, **options: Any,
-) -> Tensor: ...  # fmt: skip
+def ragged_prefill(*tensors: Tensor | None, return_lse: Literal[False] = False, **options: Any) -> Tensor: ...
 @overload
 def ragged_prefill(
-    q: Tensor, k: Tensor, v: Tensor, qo_indptr: Tensor, kv_indptr: Tensor | None = None,
-    *, return_lse: Literal[True], **options: Any,
-) -> tuple[Tensor, Tensor]: ...  # fmt: skip
-def ragged_prefill(  # type: ignore[misc]
+    *tensors: Tensor | None, return_lse: Literal[True], **options: Any
+) -> tuple[Tensor, Tensor]: ...
+@_OP.declare  # type: ignore[misc]
+def ragged_prefill(
     q: Tensor,
     k: Tensor,
     v: Tensor,
@@ -64,94 +66,82 @@ def ragged_prefill(  # type: ignore[misc]
         lse_base: 2 or `math.e`.
         out: `[Tq, Hq, Dv]`, to be overwritten and returned.
     """
-    is_square = kv_indptr is None and block_table is None
-    tensors = (
-        q,
-        k,
-        v,
-        qo_indptr,
-        qo_indptr if is_square else kv_indptr,
-        block_table,
-        kv_lens,
-        kv_starts,
-        sinks,
-    )
-    outputs = _OP(tensors, (is_square, causal, sm_scale, window_left, softcap, lse_base, return_lse), out)
-    return (outputs[0], outputs[1]) if return_lse else outputs[0]
+    tokens, heads, _ = q.shape
+    if out is None:
+        out = q.new_empty(tokens, heads, v.shape[-1])
+    return (out, q.new_empty(tokens, heads, dtype=torch.float32)) if return_lse else out
 
 
-def _check(
-    q: Tensor, k: Tensor, v: Tensor, qo_indptr: Tensor, kv_indptr: Tensor | None, block_table: Tensor | None,
-    kv_lens: Tensor | None, kv_starts: Tensor | None, sinks: Tensor | None,
-    is_square: bool, causal: bool, sm_scale: float | None, window_left: int | None, softcap: float | None,
-    lse_base: float, return_lse: bool, out: Tensor | None = None,
-) -> Options:  # fmt: skip
+@_OP.check
+def _check(args: Arguments) -> None:
+    q, k = args.q, args.k
     tokens, heads, head_dim = checks.tensor("q", q, checks.FLOATS, ("Tq", "Hq", "D"))
     device, dtype = q.device, (q.dtype,)
-    (bounds,) = checks.tensor("qo_indptr", qo_indptr, checks.INDICES, ("B + 1",), device)
+    (bounds,) = checks.tensor("qo_indptr", args.qo_indptr, checks.INDICES, ("B + 1",), device)
     checks.filled("length of qo_indptr", bounds)
-    if block_table is None:
-        checks.absent("without a block_table", kv_lens=kv_lens, kv_starts=kv_starts)
+    if args.block_table is None:
+        checks.absent("without a block_table", kv_lens=args.kv_lens, kv_starts=args.kv_starts)
         *slots, kv_heads, _ = checks.tensor("k", k, dtype, ("Tk", "Hkv", head_dim), device)
-        if is_square:
+        if args.kv_indptr is None:
             checks.tensor("k (with no kv_indptr)", k, dtype, (tokens, "Hkv", head_dim))
-        checks.tensor("kv_indptr", kv_indptr, checks.INDICES, (bounds,), device)
+        else:
+            checks.tensor("kv_indptr", args.kv_indptr, checks.INDICES, (bounds,), device)
     else:
-        checks.absent("with a block_table", kv_indptr=kv_indptr)
-        checks.present("with a block_table", kv_lens=kv_lens)
+        checks.absent("with a block_table", kv_indptr=args.kv_indptr)
+        checks.present("with a block_table", kv_lens=args.kv_lens)
         *slots, kv_heads, _ = checks.tensor("k", k, dtype, ("pages", "page_size", "Hkv", head_dim), device)
         checks.filled("page size of k", slots[1])
-        checks.tensor("block_table", block_table, checks.INDICES, (bounds - 1, "n"), device)
-        checks.tensor("kv_lens", kv_lens, checks.INDICES, (bounds - 1,), device)
-        if kv_starts is not None:
-            checks.tensor("kv_starts", kv_starts, checks.INDICES, (bounds - 1,), device)
-    value_dim = checks.tensor("v", v, dtype, (*slots, kv_heads, "Dv"), device)[-1]
+        checks.tensor("block_table", args.block_table, checks.INDICES, (bounds - 1, "n"), device)
+        checks.tensor("kv_lens", args.kv_lens, checks.INDICES, (bounds - 1,), device)
+        if args.kv_starts is not None:
+            checks.tensor("kv_starts", args.kv_starts, checks.INDICES, (bounds - 1,), device)
+    value_dim = checks.tensor("v", args.v, dtype, (*slots, kv_heads, "Dv"), device)[-1]
     if kv_heads == 0 or heads % kv_heads:
         raise ValueError(f"q: expected a multiple of k's {kv_heads} heads, got {heads}")
     for name, width in (("q", head_dim), ("v", value_dim)):
         if width % 16 or not 0 < width <= MAX_HEAD_DIM:
             raise ValueError(f"{name}: expected a head size of 16, 32, ... {MAX_HEAD_DIM}, got {width}")
 
-    checks.flag("causal", causal)
-    checks.flag("return_lse", return_lse)
-    if sm_scale is not None:
-        sm_scale = checks.number("sm_scale", sm_scale)
-    if window_left is not None:
-        window_left = checks.integer("window_left", window_left, 0, hint="; None turns the window off")
-    if softcap is not None:
-        softcap = checks.number("softcap", softcap)
+    checks.flag("causal", args.causal)
+    checks.flag("return_lse", args.return_lse)
+    if args.sm_scale is not None:
+        checks.number("sm_scale", args.sm_scale)
+    if args.window_left is not None:
+        checks.integer("window_left", args.window_left, 0, hint="; None turns the window off")
+    if args.softcap is not None:
+        softcap = checks.number("softcap", args.softcap)
         if not 0 < softcap <= MAX_SOFTCAP:
             raise ValueError(
                 f"softcap: expected a positive number up to {MAX_SOFTCAP:.0e}, got {softcap}; "
                 "None turns the cap off"
             )
-    if sinks is not None:
-        checks.tensor("sinks", sinks, checks.FLOATS, (heads,), device)
-    checks.output(out, (tokens, heads, value_dim), q)
-    return is_square, causal, sm_scale, window_left, softcap, checks.lse_base(lse_base), return_lse
+    if args.sinks is not None:
+        checks.tensor("sinks", args.sinks, checks.FLOATS, (heads,), device)
+    checks.output(args.out, (tokens, heads, value_dim), q)
+    checks.lse_base(args.lse_base)
 
 
-def _allocate(q: Tensor, k: Tensor, v: Tensor, *others: Any, out: Tensor | None = None) -> list[Tensor]:
-    tokens, heads, _ = q.shape
-    if out is None:
-        out = q.new_empty(tokens, heads, v.shape[-1])
-    return [out, q.new_empty(tokens, heads, dtype=torch.float32)] if others[-1] else [out]
-
-
-def _fill(backend: ModuleType, outputs: list[Tensor], q: Tensor, *others: Any) -> Repeat | None:
-    *inputs, _, causal, sm_scale, window_left, softcap, lse_base, return_lse = others
-    if sm_scale is None:
-        sm_scale = 1 / math.sqrt(q.shape[-1])
-    options = (causal, sm_scale, window_left, softcap, checks.lse_scale(lse_base))
-    return backend.ragged_prefill(q, *inputs, *options, outputs[0], outputs[1] if return_lse else None)
-
-
-_OP = Op(
-    "ragged_prefill(Tensor q, Tensor k, Tensor v, Tensor qo_indptr, Tensor? kv_indptr, Tensor? block_table, "
-    "Tensor? kv_lens, Tensor? kv_starts, Tensor? sinks, bool is_square, bool causal, float? sm_scale, "
-    "SymInt? window_left, float? softcap, float lse_base, bool return_lse)",
-    __name__,
-    _check,
-    _allocate,
-    _fill,
-)
+@_OP.fill
+def _fill(backend: ModuleType, args: Arguments, outputs: list[Tensor]) -> Repeat | None:
+    shares_indptr = args.kv_indptr is None and args.block_table is None
+    repeat = backend.ragged_prefill(
+        args.q,
+        args.k,
+        args.v,
+        args.qo_indptr,
+        args.qo_indptr if shares_indptr else args.kv_indptr,
+        args.block_table,
+        args.kv_lens,
+        args.kv_starts,
+        args.sinks,
+        args.causal,
+        1 / math.sqrt(args.q.shape[-1]) if args.sm_scale is None else args.sm_scale,
+        args.window_left,
+        args.softcap,
+        checks.lse_scale(args.lse_base),
+        outputs[0],
+        outputs[1] if args.return_lse else None,
+    )
+    if repeat is None or not shares_indptr:
+        return repeat
+    return lambda q, k, v, qo_indptr, _, *others: repeat(q, k, v, qo_indptr, qo_indptr, *others)

@@ -6,9 +6,16 @@ from typing import Any
 from torch import Tensor
 
 from .. import checks
-from ..dispatch import Op, Options, Repeat, on_rows
+from ..declaration import Arguments
+from ..dispatch import Op, Repeat, on_rows
+
+__all__ = ["qkv_projection"]
 
 
+_OP = Op()
+
+
+@_OP.declare
 def qkv_projection(
     x: Tensor,
     q_weight: Tensor,
@@ -24,15 +31,22 @@ def qkv_projection(
 
     `x` is `[..., K]`, each weight `[N, K]` as in `nn.Linear` and each bias `[N]`, with N = heads · head_dim.
     """
-    q, k, v = _OP((x, q_weight, k_weight, v_weight, q_bias, k_bias, v_bias), (head_dim,))
-    return q, k, v
+    return allocate_heads(x, (q_weight, k_weight, v_weight), head_dim)
 
 
-def _check(x: Tensor, *others: Any) -> Options:
-    head_dim = check_input(x, others[-1])
-    for name, weight, bias in zip("qkv", others[:3], others[3:6], strict=True):
-        check_projection(name, x, weight, (x.dtype,), bias, head_dim)
-    return (head_dim,)
+@_OP.check
+def _check(args: Arguments) -> None:
+    x = args.x
+    head_dim = check_input(x, args.head_dim)
+    check_projection("q", x, args.q_weight, (x.dtype,), args.q_bias, head_dim)
+    check_projection("k", x, args.k_weight, (x.dtype,), args.k_bias, head_dim)
+    check_projection("v", x, args.v_weight, (x.dtype,), args.v_bias, head_dim)
+
+
+@_OP.fill
+def _fill(backend: ModuleType, args: Arguments, outputs: list[Tensor]) -> Repeat | None:
+    weights, biases = (args.q_weight, args.k_weight, args.v_weight), (args.q_bias, args.k_bias, args.v_bias)
+    return on_rows(backend.qkv_projection, args.x, weights, biases, tuple(outputs))
 
 
 def check_input(x: Tensor, head_dim: int) -> int:
@@ -52,21 +66,7 @@ def check_projection(
         checks.tensor(f"{name}_bias", bias, (x.dtype,), (rows,), x.device)
 
 
-def allocate_heads(x: Tensor, q: Tensor, k: Tensor, v: Tensor, *others: Any) -> list[Tensor]:
-    """The last argument is `head_dim`."""
-    (*tokens, _), head_dim = x.shape, others[-1]
-    return [x.new_empty(*tokens, weight.shape[0] // head_dim, head_dim) for weight in (q, k, v)]
-
-
-def _fill(backend: ModuleType, outputs: list[Tensor], x: Tensor, *others: Any) -> Repeat | None:
-    return on_rows(backend.qkv_projection, x, others[:3], others[3:6], tuple(outputs))
-
-
-_OP = Op(
-    "qkv_projection(Tensor x, Tensor q_weight, Tensor k_weight, Tensor v_weight, "
-    "Tensor? q_bias, Tensor? k_bias, Tensor? v_bias, SymInt head_dim)",
-    __name__,
-    _check,
-    allocate_heads,
-    _fill,
-)
+def allocate_heads(x: Tensor, weights: tuple[Any, ...], head_dim: int) -> tuple[Tensor, Tensor, Tensor]:
+    *tokens, _ = x.shape
+    q, k, v = [x.new_empty(*tokens, weight.shape[0] // head_dim, head_dim) for weight in weights]
+    return q, k, v

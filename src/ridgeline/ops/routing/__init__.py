@@ -1,16 +1,23 @@
 """Group-limited top-k expert routing."""
 
 from types import ModuleType
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from .. import checks
-from ..dispatch import Op, Options, Repeat, on_rows
+from ..declaration import Arguments
+from ..dispatch import Op, Repeat, on_rows
 from .rule import MAX_EXPERTS, Routing, Rule
 
+__all__ = ["Routing", "grouped_topk", "route_experts"]
 
+
+_ROUTE = Op()
+_SELECT = Op()
+
+
+@_ROUTE.declare
 def route_experts(
     x: Tensor,
     weight: Tensor,
@@ -29,11 +36,10 @@ def route_experts(
 
     `weight` and `bias` may be fp32 beside a narrower x, and keep their precision.
     """
-    options = (top_k, num_groups, top_groups, scale, scoring, group_score, renormalize, ids_dtype)
-    weights, ids = _ROUTE((x, weight, bias), options)
-    return Routing(weights, ids)
+    return _allocate(x, top_k, ids_dtype)
 
 
+@_SELECT.declare
 def grouped_topk(
     logits: Tensor,
     bias: Tensor | None = None,
@@ -64,80 +70,66 @@ def grouped_topk(
     Returns:
         fp32 `weights` and `ids`, both `[..., top_k]`, in a deterministic order.
     """
-    options = (top_k, num_groups, top_groups, scale, scoring, group_score, renormalize, ids_dtype)
-    weights, ids = _SELECT((logits, bias), options)
-    return Routing(weights, ids)
+    return _allocate(logits, top_k, ids_dtype)
 
 
-def _check_route(x: Tensor, weight: Tensor, bias: Tensor | None, *options: Any) -> Options:
-    width = checks.filled("width of x", checks.tensor("x", x, checks.FLOATS, None)[-1])
-    experts, _ = checks.tensor("weight", weight, checks.FLOATS, ("E", width), x.device)
+def _allocate(x: Tensor, top_k: int, ids_dtype: torch.dtype) -> Routing:
+    *tokens, _ = x.shape
+    return Routing(
+        x.new_empty(*tokens, top_k, dtype=torch.float32), x.new_empty(*tokens, top_k, dtype=ids_dtype)
+    )
+
+
+@_ROUTE.check
+def _check_route(args: Arguments) -> None:
+    width = checks.filled("width of x", checks.tensor("x", args.x, checks.FLOATS, None)[-1])
+    experts, _ = checks.tensor("weight", args.weight, checks.FLOATS, ("E", width), args.x.device)
     checks.integer("experts of weight", experts, 1, MAX_EXPERTS)
-    return _check_options(experts, bias, x.device, *options)
+    _check_rule(args, experts, args.x.device)
 
 
-def _check_select(logits: Tensor, bias: Tensor | None, *options: Any) -> Options:
-    experts = checks.tensor("logits", logits, checks.FLOATS, None)[-1]
+@_SELECT.check
+def _check_select(args: Arguments) -> None:
+    experts = checks.tensor("logits", args.logits, checks.FLOATS, None)[-1]
     checks.integer("experts of logits", experts, 1, MAX_EXPERTS)
-    return _check_options(experts, bias, logits.device, *options)
+    _check_rule(args, experts, args.logits.device)
 
 
-def _check_options(
-    experts: int,
-    bias: Tensor | None,
-    device: torch.device,
-    top_k: int,
-    num_groups: int,
-    top_groups: int,
-    scale: float,
-    scoring: str,
-    group_score: str,
-    renormalize: bool,
-    ids_dtype: torch.dtype,
-) -> Options:
-    if bias is not None:
-        checks.tensor("bias", bias, checks.FLOATS, (experts,), device)
-    num_groups = checks.integer("num_groups", num_groups, 1)
+def _check_rule(args: Arguments, experts: int, device: torch.device) -> None:
+    if args.bias is not None:
+        checks.tensor("bias", args.bias, checks.FLOATS, (experts,), device)
+    num_groups = checks.integer("num_groups", args.num_groups, 1)
     if experts % num_groups:
         raise ValueError(f"num_groups: expected a divisor of the {experts} experts, got {num_groups}")
-    top_groups = checks.integer("top_groups", top_groups, 1, num_groups)
-    top_k = checks.integer("top_k", top_k, 1, top_groups * (experts // num_groups))
-    checks.choice("scoring", scoring, ("sigmoid", "softmax"), str)
-    checks.choice("group_score", group_score, ("top2", "max"), str)
-    checks.flag("renormalize", renormalize)
-    if ids_dtype not in checks.INDICES:
-        raise TypeError(f"ids_dtype: expected torch.int32 or torch.int64, got {ids_dtype!r}")
-    scale = checks.number("scale", scale)
-    return top_k, num_groups, top_groups, scale, scoring, group_score, renormalize, ids_dtype
+    top_groups = checks.integer("top_groups", args.top_groups, 1, num_groups)
+    checks.integer("top_k", args.top_k, 1, top_groups * (experts // num_groups))
+    checks.choice("scoring", args.scoring, ("sigmoid", "softmax"), str)
+    checks.choice("group_score", args.group_score, ("top2", "max"), str)
+    checks.flag("renormalize", args.renormalize)
+    if args.ids_dtype not in checks.INDICES:
+        raise TypeError(f"ids_dtype: expected torch.int32 or torch.int64, got {args.ids_dtype!r}")
+    checks.number("scale", args.scale)
 
 
-def _make_rule(experts: int, options: Options) -> Rule:
-    top_k, num_groups, top_groups, scale, scoring, group_score, renormalize, _ = options
-    top2 = bool(group_score == "top2" and experts > num_groups)
-    return Rule(top_k, num_groups, top_groups, scale, bool(scoring == "softmax"), top2, renormalize)
+@_ROUTE.fill
+def _route(backend: ModuleType, args: Arguments, outputs: list[Tensor]) -> Repeat | None:
+    rule = _make_rule(args, args.weight.shape[0])
+    return on_rows(backend.route_experts, args.x, args.weight, args.bias, rule, *outputs)
 
 
-def _allocate(x: Tensor, *others: Any) -> list[Tensor]:
-    *tokens, _ = x.shape
-    top_k, ids_dtype = others[-8], others[-1]
-    return [x.new_empty(*tokens, top_k, dtype=torch.float32), x.new_empty(*tokens, top_k, dtype=ids_dtype)]
+@_SELECT.fill
+def _select(backend: ModuleType, args: Arguments, outputs: list[Tensor]) -> Repeat | None:
+    rule = _make_rule(args, args.logits.shape[-1])
+    return on_rows(backend.grouped_topk, args.logits, args.bias, rule, *outputs)
 
 
-def _route(
-    backend: ModuleType, outputs: list[Tensor], x: Tensor, weight: Tensor, bias: Tensor | None, *options: Any
-) -> Repeat | None:
-    return on_rows(backend.route_experts, x, weight, bias, _make_rule(weight.shape[0], options), *outputs)
-
-
-def _select(
-    backend: ModuleType, outputs: list[Tensor], logits: Tensor, bias: Tensor | None, *options: Any
-) -> Repeat | None:
-    return on_rows(backend.grouped_topk, logits, bias, _make_rule(logits.shape[-1], options), *outputs)
-
-
-_OPTIONS = (
-    "Tensor? bias, SymInt top_k, SymInt num_groups, SymInt top_groups, float scale, str scoring, "
-    "str group_score, bool renormalize, ScalarType ids_dtype"
-)
-_ROUTE = Op(f"route_experts(Tensor x, Tensor weight, {_OPTIONS})", __name__, _check_route, _allocate, _route)
-_SELECT = Op(f"grouped_topk(Tensor logits, {_OPTIONS})", __name__, _check_select, _allocate, _select)
+def _make_rule(args: Arguments, experts: int) -> Rule:
+    return Rule(
+        top_k=args.top_k,
+        num_groups=args.num_groups,
+        top_groups=args.top_groups,
+        scale=args.scale,
+        softmax=bool(args.scoring == "softmax"),
+        top2=bool(args.group_score == "top2" and experts > args.num_groups),
+        renormalize=args.renormalize,
+    )
