@@ -171,20 +171,22 @@ class Op:
         if repeat is not None:
             repeat(*tensors, *outputs)
         elif any(map(Tensor.numel, outputs)) or any(tensors[place].numel() for place in call.written):
-            call.repeat = self._fill(self._find_backend(first.device), arguments, outputs)
+            call.repeat = self._fill(self._find_backend(first), arguments, outputs)
         return outputs
 
-    def _find_backend(self, device: torch.device) -> ModuleType:
-        if device.type not in BACKENDS:
-            raise ValueError(f"expected tensors on a CPU or a CUDA device, got {device}")
-        return _import_backend(self._declared.package, BACKENDS[device.type])
+    def _find_backend(self, tensor: Tensor) -> ModuleType:
+        if not (tensor.is_cpu or tensor.is_cuda):
+            raise ValueError(f"expected tensors on a CPU or a CUDA device, got {tensor.device}")
+        return _import_backend(self._declared.package, BACKENDS["cpu" if tensor.is_cpu else "cuda"])
 
 
 def on_rows(fill: Callable[..., Repeat | None], x: Tensor, *others: Any) -> Repeat | None:
     """Calls a back end's function with x's leading axes flattened, which back ends don't see."""
     rows = x if x.ndim == 2 else x.flatten(0, -2) if x.ndim > 2 else x[None]
     repeat = fill(rows, *others)
-    return repeat if rows.data_ptr() == x.data_ptr() else None  # a copy has to be made every time
+    return (
+        repeat if rows is x or rows.data_ptr() == x.data_ptr() else None
+    )  # a copy has to be made every time
 
 
 @cache

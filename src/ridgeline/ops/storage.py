@@ -11,9 +11,9 @@ Extent = tuple[int, int, int]  # a tensor's position among others, the elements 
 def measure(tensors: Sequence[Tensor | None]) -> list[Extent]:
     """Leaves out the tensors that are absent or empty."""
     return [
-        (position, _span(tensor), tensor.itemsize)
+        (position, count if tensor.is_contiguous() else _span(tensor), tensor.itemsize)
         for position, tensor in enumerate(tensors)
-        if tensor is not None and tensor.numel()
+        if tensor is not None and (count := tensor.numel())
     ]
 
 

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from .. import checks
 from ..declaration import Arguments
-from ..dispatch import Op
+from ..dispatch import Op, Repeat
 
 __all__ = ["merge_attention"]
 
@@ -38,11 +38,12 @@ def _check(args: Arguments) -> None:
 
 
 @_OP.fill
-def _fill(backend: ModuleType, args: Arguments, outputs: list[Tensor]) -> None:
+def _fill(backend: ModuleType, args: Arguments, outputs: list[Tensor]) -> Repeat | None:
     out, lse = outputs
     out_a, lse_a, out_b, lse_b = args.out_a, args.lse_a, args.out_b, args.lse_b
     if out.ndim != 3:
         rows = (-1, lse.shape[-1] if lse.ndim else 1)
         out_a, out_b, out = (t.reshape(*rows, out.shape[-1]) for t in (out_a, out_b, out))
         lse_a, lse_b, lse = (t.reshape(rows) for t in (lse_a, lse_b, lse))
-    backend.merge_attention(out_a, lse_a, out_b, lse_b, checks.lse_scale(args.lse_base), out, lse)
+    repeat = backend.merge_attention(out_a, lse_a, out_b, lse_b, checks.lse_scale(args.lse_base), out, lse)
+    return repeat if out is outputs[0] else None  # reshaping may copy, which has to be done every time

@@ -1,6 +1,7 @@
 """Merging attention results on the CPU."""
 
 import math
+from collections.abc import Callable
 from typing import NamedTuple
 
 from torch import Tensor
@@ -56,7 +57,7 @@ def merge_rows(job: Merge, task: int, scratch: Floats) -> None:
 
 def merge_attention(
     out_a: Tensor, lse_a: Tensor, out_b: Tensor, lse_b: Tensor, lse_scale: float, out: Tensor, lse: Tensor
-) -> None:
+) -> Callable[..., None]:
     tokens, heads, width = out.shape
     rows = tokens * heads
     job = Merge(
@@ -71,4 +72,4 @@ def merge_attention(
         width=width,
         lse_scale=lse_scale,
     )
-    merge_rows(job, -(-rows // TASK_ROWS), rows * width * ELEMENT_WORK)
+    return merge_rows(job, -(-rows // TASK_ROWS), rows * width * ELEMENT_WORK)

@@ -13,7 +13,9 @@ The workers write to the team's counters, and the gap keeps those off the job's 
 import ctypes
 import functools
 import inspect
+import itertools
 import os
+import struct
 import sys
 import threading
 from collections.abc import Callable, Iterable, Sequence
@@ -52,7 +54,6 @@ class Team(NamedTuple):
 
 
 TEAM_BYTES = layout(Team).size + CACHE_LINE
-_NO_TEAM = bytes(TEAM_BYTES)
 _pack_team = layout(Team).pack_into
 STARTED, STOPPED, CLAIMED = map(Team._fields.index, ("workers_started", "workers_stopped", "tasks_claimed"))
 NO_TASK = -1
@@ -95,8 +96,8 @@ class PackedJob:
     """A job as bytes, which can be run again on other tensors of the same layouts."""
 
     def __init__(self, job: tuple[Any, ...], items: Sequence[tuple[Any, ...]] = ()) -> None:
-        self._bytes = _NO_TEAM + b"".join([layout(type(part)).pack(*part) for part in (job, *items)])
-        self._message = ctypes.c_int64 * (len(self._bytes) // 8)
+        self._message, pack_job = _describe_message(type(job), type(items[0]) if items else None, len(items))
+        self._bytes = pack_job(*job, *itertools.chain(*items))
 
     def bind(self, words: Iterable[int] = (), tensors: Iterable[Any] = ()) -> Message:
         """A new message, with the tensors' addresses at those words. A None leaves its view as it is."""
@@ -105,6 +106,14 @@ class PackedJob:
             if tensor is not None:
                 message[word] = tensor.data_ptr()
         return message
+
+
+@functools.cache
+def _describe_message(job_type: type, item_type: type | None, count: int) -> tuple[Any, Callable[..., bytes]]:
+    """The message's C type, and a function that packs it from the fields of the job and of its items."""
+    items = layout(item_type).format * count if item_type else ""
+    message = struct.Struct(f"{TEAM_BYTES}x{layout(job_type).format}{items}")
+    return ctypes.c_int64 * (message.size // 8), message.pack
 
 
 @functools.cache

@@ -25,13 +25,17 @@ def describe_product(
 ) -> tuple[Product, list[Part]]:
     rows, depth = (x if gather is None else gather).shape[0], x.shape[1]
     quantizes, band, streamed_rows, staging_cost = _combine_formats(*[weight.format for weight in weights])
-    parts, bands = [], 0
-    for weight, epilogue in zip(weights, epilogues, strict=True):
-        parts.append(_describe_part(weight, epilogue, bands, band))
-        bands = parts[-1].end_band
+    parts, bands, dtypes, are_dense = [], 0, set(), True
+    for (data, format, scale), (out, bias, norm) in zip(weights, epilogues, strict=True):
+        columns, first_band = data.shape[0], bands
+        bands += -(-columns // band)
+        dtypes.add(data.dtype)
+        are_dense = are_dense and data.stride()[1] == 1
+        target = view_of(out.data_ptr(), KINDS[out.dtype], row=columns)
+        views = view(data), view(scale), view(bias), view(norm and norm.weight), target
+        head_dim, eps = (norm.weight.shape[0], norm.eps) if norm else (0, 0.0)
+        parts.append(Part(*views, _FORMAT_PLACES[format], columns, first_band, bands, head_dim, eps))
 
-    dtypes = {weight.data.dtype for weight in weights}
-    are_dense = all(weight.data.stride(1) == 1 for weight in weights)
     streams = rows <= streamed_rows and depth % (4 * LANES) == 0 and are_dense
     pairs = PAIRS_BF16 and (not streams if quantizes else dtypes | {x.dtype} == {torch.bfloat16})
     stages, task_rows, task_bands = False, rows, 1
@@ -76,23 +80,6 @@ def _combine_formats(*names: str) -> tuple[bool, int, int, int]:
         max(format.band for format in formats),
         min(format.streamed_rows for format in formats),
         max(format.staging_cost for format in formats),
-    )
-
-
-def _describe_part(weight: Weight, epilogue: Epilogue, first_band: int, band: int) -> Part:
-    columns, (out, bias, norm) = weight.data.shape[0], epilogue
-    return Part(
-        weight=view(weight.data),
-        scale=view(weight.scale),
-        bias=view(bias),
-        norm=ABSENT if norm is None else view(norm.weight),
-        out=view_of(out.data_ptr(), KINDS[out.dtype], row=columns),
-        format=_FORMAT_PLACES[weight.format],
-        columns=columns,
-        first_band=first_band,
-        end_band=first_band - (-columns // band),
-        head_dim=0 if norm is None else norm.weight.shape[0],
-        eps=0.0 if norm is None else norm.eps,
     )
 
 
