@@ -14,7 +14,8 @@ from typer.testing import CliRunner
 
 pytest.importorskip("triton")
 
-from ridgeline.backends.gpu import device, rules, tables
+from ridgeline.backends.gpu import device, tables
+from ridgeline.backends.gpu.matmul.config import ProductConfig, ProductShape
 from ridgeline.bench import suites
 from ridgeline.bench.suites.qkv.cases import QkvCase
 from ridgeline.bench.tuning import search, spaces
@@ -22,11 +23,16 @@ from ridgeline.bench.tuning.pool import Workers
 from ridgeline.cli import app
 from ridgeline.measure.figures import Timing
 from ridgeline.measure.timer import failure
+from ridgeline.ops.fp8 import gpu_config as fp8
+from ridgeline.ops.mla import gpu_config as mla
+from ridgeline.ops.prefill import gpu_config as prefill
+from ridgeline.ops.qkv import gpu as qkv
+from ridgeline.ops.routing import gpu_config as routing
 from support.stand_in import GPUS
 
-SHAPE = rules.ProductShape(2, 2, 96, 64)
-SLOW, FAST = rules.ProductConfig(16, 32, 32, 4, 3), rules.ProductConfig(32, 32, 32, 4, 2)
-BROKEN = rules.ProductConfig(24, 32, 32, 4, 1)  # not a power of two
+SHAPE = ProductShape(2, 2, 96, 64)
+SLOW, FAST = ProductConfig(16, 32, 32, 4, 3), ProductConfig(32, 32, 32, 4, 2)
+BROKEN = ProductConfig(24, 32, 32, 4, 1)  # not a power of two
 WRONG, CRASHING = FAST._replace(stages=0), FAST._replace(stages=1)
 
 
@@ -89,11 +95,11 @@ def test_a_near_tie_goes_to_the_configuration_that_serves_more_cases():
 @pytest.mark.parametrize(
     ("chooser", "shape", "sizes"),
     [
-        (rules.PREFILL, rules.PrefillShape(2, 8, 4, 128, 128, False), (8192, 4, 8192)),
-        (rules.MLA, rules.MlaShape(2, 16, 512, 64, True), (16, 9000)),
-        (rules.QKV, rules.ProductShape(2, 2, 1536, 640), (4096,)),
-        (rules.ROUTING, rules.ProductShape(2, 2, 256, 4096), (4096,)),
-        (rules.FP8, rules.Fp8Shape(2, 9728, 7680, 128, True), (4096,)),
+        (prefill.CHOOSER, prefill.PrefillShape(2, 8, 4, 128, 128, False), (8192, 4, 8192)),
+        (mla.CHOOSER, mla.MlaShape(2, 16, 512, 64, True), (16, 9000)),
+        (qkv.CHOOSER, ProductShape(2, 2, 1536, 640), (4096,)),
+        (routing.CHOOSER, ProductShape(2, 2, 256, 4096), (4096,)),
+        (fp8.CHOOSER, fp8.Fp8Shape(2, 9728, 7680, 128, True), (4096,)),
     ],
     ids=["prefill", "mla", "qkv", "routing", "fp8"],
 )

@@ -55,8 +55,8 @@ def forced(backend, monkeypatch):
     if backend.name == "interpreter":
         from support.interpreter import gluon
 
-        with gluon.simulated():
-            yield force
+        gluon.simulate()
+        yield force
     elif torch.cuda.get_device_capability() == (9, 0):
         # A deadlocked kernel never returns to Python, so only ending the process ends the test.
         faulthandler.dump_traceback_later(STUCK_SECONDS, exit=True, file=sys.__stderr__)
@@ -65,7 +65,7 @@ def forced(backend, monkeypatch):
         faulthandler.cancel_dump_traceback_later()
     else:
         pytest.skip("needs a Hopper GPU")
-    assert any(".hopper" in module for module in modules)
+    assert any(module.endswith("hopper") for module in modules)
 
 
 def check_repeatedly(backend, call):

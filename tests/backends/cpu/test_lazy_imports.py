@@ -35,7 +35,7 @@ IN_A_SOLUTION = """
 import types
 sys.path.insert(0, sys.argv[1])
 import kernel
-module = sys.modules["ridgeline_kernels.backends.gpu.projection"]
+module = sys.modules["ridgeline_kernels.backends.gpu.matmul.kernel"]
 print(any(type(value) is types.LazyImportType for value in vars(module).values()))
 """
 pytestmark = pytest.mark.skipif(sys.version_info < (3, 15), reason="lazy imports are new in 3.15")

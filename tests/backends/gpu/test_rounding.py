@@ -5,7 +5,7 @@ from support.layouts import same_bits
 
 triton = pytest.importorskip("triton")
 tl = pytest.importorskip("triton.language")
-quantize = pytest.importorskip("ridgeline.backends.gpu.quantize")
+fp8 = pytest.importorskip("ridgeline.backends.gpu.fp8")
 
 FP8 = torch.float8_e4m3fn
 
@@ -13,7 +13,7 @@ FP8 = torch.float8_e4m3fn
 @triton.jit
 def round_in_place(values):
     pointers = values + tl.arange(0, 512)
-    tl.store(pointers, quantize.round_to_odd(tl.load(pointers)))
+    tl.store(pointers, fp8.round_to_odd(tl.load(pointers)))
 
 
 @pytest.mark.backends("interpreter", "cuda")

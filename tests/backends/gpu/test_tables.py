@@ -2,18 +2,26 @@
 
 import json
 import random
+import shutil
 import warnings
+from pathlib import Path
 
 import pytest
 
 pytest.importorskip("triton")
 
-from ridgeline.backends.gpu import rules, tables
+from ridgeline.backends.gpu import tables
 from ridgeline.backends.gpu.device import Gpu
+from ridgeline.backends.gpu.matmul.config import ProductConfig, ProductShape
+from ridgeline.ops.fp8 import gpu_config as fp8
+from ridgeline.ops.mla import gpu_config as mla
+from ridgeline.ops.prefill import gpu_config as prefill
+from ridgeline.ops.qkv.gpu import CHOOSER
+from ridgeline.ops.routing import gpu_config as routing
 
 GPU = Gpu("Test GPU", 80, 108, 166912)
-SHAPE = rules.ProductShape(2, 2, 1536, 640)
-TUNED = rules.ProductConfig(32, 64, 32, 2, 7)
+SHAPE = ProductShape(2, 2, 1536, 640)
+TUNED = ProductConfig(32, 64, 32, 2, 7)
 
 
 @pytest.fixture(autouse=True)
@@ -29,7 +37,7 @@ def save(tokens, config, folder=None):
 
 
 def choose(tokens, gpu=GPU, shape=SHAPE):
-    return rules.QKV.choose(gpu, shape, (tokens,))
+    return CHOOSER.choose(gpu, shape, (tokens,))
 
 
 def test_an_entry_serves_only_its_gpu_its_shape_and_nearby_sizes():
@@ -87,3 +95,23 @@ def test_a_table_saved_by_an_editor_still_works(encoding):
     path = save(1000, TUNED)
     path.write_text(json.dumps(json.loads(path.read_text()), indent=2), encoding, newline="\r\n")
     assert choose(1000) == TUNED
+
+
+@pytest.mark.parametrize(
+    ("op", "shape_type"),
+    [
+        ("prefill", prefill.PrefillShape),
+        ("mla", mla.MlaShape),
+        ("qkv", ProductShape),
+        ("routing", routing.ProductShape),
+        ("fp8", fp8.Fp8Shape),
+    ],
+)
+def test_a_table_of_format_1_still_serves(op, shape_type):
+    stored = Path(__file__).with_name("stored") / "table-1.json"
+    tables.user_folder().mkdir(parents=True)
+    shutil.copy(stored, tables.path_in(tables.user_folder(), GPU))
+    tables.forget()
+    (entry,) = (entry for entry in json.loads(stored.read_text())["entries"] if entry["op"] == op)
+    config = tables.CHOOSERS[op].choose(GPU, shape_type(**entry["shape"]), tuple(entry["sizes"]))
+    assert entry["config"].items() <= config._asdict().items()

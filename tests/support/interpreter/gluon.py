@@ -6,20 +6,25 @@ indices, phases and early releases. It can't find a missing fence, or a race ins
 """
 
 import functools
-import importlib.util
+import importlib
 import sys
 import threading
+from pathlib import Path
 from types import SimpleNamespace
-from unittest import mock
 
 import numpy as np
+import pytest
 import triton
 import triton.experimental.gluon
 import triton.language as tl
 from triton.runtime.interpreter import TensorHandle
 from triton.tools.tensor_descriptor import TensorDescriptor
 
+import ridgeline
+
 from .warps import Barrier, partitions
+
+OPS = Path(ridgeline.__file__).with_name("ops")
 
 
 class _InFlight(threading.local):
@@ -174,7 +179,7 @@ def _stand_ins():
         convert_layout=lambda tensor, layout: tensor,
         barrier=_ignore,
         num_warps=lambda: 4,
-        warp_specialize=lambda calls, warps, registers: partitions.run(calls),
+        warp_specialize=lambda calls, **budgets: partitions.run(calls),
     )
     return {
         "": SimpleNamespace(jit=_jit, constexpr_function=lambda function: function, language=language),
@@ -185,22 +190,21 @@ def _stand_ins():
     }
 
 
+GLUON_MODULES = [
+    "ridgeline.backends.gpu.hopper.common",
+    "ridgeline.backends.gpu.matmul.hopper",
+    *(f"ridgeline.ops.{path.parent.name}.gpu_hopper" for path in OPS.glob("*/gpu_hopper.py")),
+]
+
+
 @functools.cache
-def _import_again(package):
+def simulate():
+    """Imports the Gluon kernels on the stand-ins, for the rest of the process."""
     tl.block_type.layout = tl.core.tensor_descriptor_base.layout = None
-    spec = importlib.util.spec_from_file_location(f"{package.__name__}_simulated", package.__file__)
-    copy = importlib.util.module_from_spec(spec)
-    modules = {f"triton.experimental.gluon{name}": module for name, module in _stand_ins().items()}
-    with (
-        mock.patch.dict(sys.modules, {spec.name: copy, **modules}),
-        mock.patch.object(triton.experimental, "gluon", modules["triton.experimental.gluon"]),
-    ):
-        spec.loader.exec_module(copy)
-        return copy.kernels()
-
-
-def simulated():
-    """A context in which the Hopper kernels are interpreted."""
-    from ridgeline.backends.gpu import hopper
-
-    return mock.patch.object(hopper, "kernels", return_value=_import_again(hopper))
+    with pytest.MonkeyPatch.context() as patch:
+        for name, module in _stand_ins().items():
+            patch.setitem(sys.modules, f"triton.experimental.gluon{name}", module)
+        patch.setattr(triton.experimental, "gluon", sys.modules["triton.experimental.gluon"])
+        for name in GLUON_MODULES:
+            sys.modules.pop(name, None)
+            importlib.import_module(name)

@@ -109,6 +109,8 @@ def _guard_prefetch():
 
     def guarded(asm, constraints, args, dtype, is_pure, pack):
         result = stock(asm, constraints, args, dtype, is_pure, pack)
+        if "prefetch" not in asm:
+            return result
         addresses, *predicate = np.broadcast_arrays(
             *(interpreter_semantic.to_tensor(x).handle.data for x in args)
         )

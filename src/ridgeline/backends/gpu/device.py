@@ -46,6 +46,10 @@ class Gpu(NamedTuple):
         """Whether a block gets the 227 KB of shared memory of a Hopper or Blackwell data-centre chip."""
         return self.shared_memory >= 227 * 1024
 
+    def fit_stages(self, stage_bytes: int, most: int, other_bytes: int = 0) -> int:
+        """How many stages of a pipeline fit in shared memory."""
+        return max(1, min(most, (self.shared_memory - other_bytes - 4096) // stage_bytes))
+
 
 class _Thread(threading.local):
     def __init__(self) -> None:

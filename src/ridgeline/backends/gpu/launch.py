@@ -1,11 +1,11 @@
 """How tensors reach kernels, and how a kernel overlaps the one before it."""
 
 import math
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import triton
 import triton.language as tl
-from triton.tools.tensor_descriptor import TensorDescriptor
 
 from .device import Gpu
 from .operand import Operand
@@ -14,9 +14,29 @@ from .operand import Operand
 SMALLEST_GAPPED_BYTES = 128 * 1024
 
 
-def strided(tensor: Operand | None) -> tuple[Any, ...] | None:
-    """Kernels take a tensor as the tuple `(pointer, *strides)`."""
-    return None if tensor is None else (tensor, *tensor.stride())
+class Vector(NamedTuple):
+    pointer: Any
+    stride: Any
+
+
+class Matrix(NamedTuple):
+    pointer: Any
+    row_stride: Any
+    column_stride: Any
+
+
+class Heads(NamedTuple):
+    """A `[tokens, heads, width]` tensor."""
+
+    pointer: Any
+    token_stride: Any
+    head_stride: Any
+    column_stride: Any
+
+
+def strided(group: Callable[..., Any], tensor: Operand | None) -> Any:
+    """Kernels take a tensor as a named tuple of its pointer and strides, such as `Vector` or `Matrix`."""
+    return None if tensor is None else group(tensor, *tensor.stride())
 
 
 def fits_tma(gpu: Gpu, *tensors: Operand) -> bool:
@@ -38,13 +58,6 @@ def has_aligned_rows(*tensors: Operand) -> bool:
     return all(t.stride(-1) == 1 and math.gcd(t.data_ptr(), *t.stride()[:-1]) % 16 == 0 for t in tensors)
 
 
-def tiled(matrix: Operand, rows: int, columns: int, tma: bool) -> Any:
-    """A matrix for `matmul.load_tile`."""
-    if tma:
-        return TensorDescriptor(matrix, list(matrix.shape), list(matrix.stride()), [rows, columns])
-    return strided(matrix)
-
-
 # Triton's own two are slow to call from Python.
 def cdiv(numerator: int, denominator: int) -> int:
     return -(-numerator // denominator)
@@ -61,7 +74,14 @@ def offset(index, stride):
 
 @triton.jit
 def load_vector(vector, index, mask):
-    return tl.load(vector[0] + offset(index, vector[1]), mask=mask, other=0)
+    return tl.load(vector.pointer + offset(index, vector.stride), mask=mask, other=0)
+
+
+@triton.jit
+def head_pointers(heads, token, head, columns):
+    """Points into `Heads`: a row for each (token, head) pair."""
+    rows = heads.pointer + offset(token, heads.token_stride) + offset(head, heads.head_stride)
+    return rows[:, None] + offset(columns, heads.column_stride)[None, :]
 
 
 @triton.jit

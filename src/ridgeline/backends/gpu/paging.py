@@ -7,7 +7,11 @@ from .launch import load_vector, offset
 
 
 def page_span(page_size: int, table_width: int) -> int:
-    """The page size to compile in, for cheap division. A dense cache's lone page grows, so it has no end."""
+    """The page size that a kernel is compiled with, which makes dividing by it cheap.
+
+    With one page a request, as in a dense cache, the size changes as the cache grows. Any larger one finds
+    the same slots, so those all share a kernel.
+    """
     return page_size if table_width > 1 or page_size == 1 else 2**30
 
 
@@ -35,4 +39,4 @@ def flag_bad_pages(table, first_slot, end_slot, pages, page_size):
 
 @triton.jit
 def slot_offsets(cache, page, place):
-    return offset(page, cache[1]) + offset(place, cache[2])
+    return offset(page, cache.page_stride) + offset(place, cache.slot_stride)

@@ -103,7 +103,7 @@ class Plan:
         self._workspaces: list[Operand] = []
         self._offsets: list[int] = []
         self._bytes = 0
-        self._launches: list[_Launch] = []
+        self._launches: list[tuple[Callable[..., Any], Any]] = []
         self._takes_tensors = takes_tensors()
 
     def workspace(self, dtype: torch.dtype, *shape: int, row_stride: int | None = None) -> Operand:
@@ -118,15 +118,19 @@ class Plan:
         self._bytes += size * dtype.itemsize + -size * dtype.itemsize % WORKSPACE_ALIGNMENT
         return operand
 
-    def launch(self, kernel: Any, grid: tuple[int, ...], *arguments: Any, **options: Any) -> None:
-        """An operand may be an argument, the first item of a tuple, or a descriptor's base."""
+    def launch(self, kernel: Any, grid: tuple[int, ...], **named: Any) -> None:
+        """Takes the kernel's arguments and Triton's options, by name.
+
+        An operand may be an argument, an item of a tuple at any depth, or a descriptor's base.
+        """
         grid = (*grid, 1, 1)[:3]
-        options["enable_fp_fusion"] = True  # newer Tritons fuse only when asked
+        arguments = [named.pop(name) for name in kernel.arg_names]
+        options = named | {"enable_fp_fusion": True}  # newer Tritons fuse only when asked
         if self._takes_tensors:
             start = functools.partial(_specialize_and_start, kernel[grid], options)
         else:
             start = kernel.warmup(*arguments, grid=grid, **options)[grid]
-        self._launches.append(_Launch(start, arguments))
+        self._launches.append((start, _make_filler(arguments, keep_names=self._takes_tensors)))
 
     def run(self, tensors: list[Tensor], pointers: list[Any]) -> None:
         first, stream = tensors[0], None
@@ -139,8 +143,8 @@ class Plan:
                 workspace = first.new_empty(self._bytes, dtype=torch.uint8)  # held until all is launched
                 start = workspace.data_ptr()
                 pointers += [start + offset for offset in self._offsets]
-        for launch in self._launches:
-            launch.start(*launch.fill(pointers), stream=stream)
+        for launch, fill in self._launches:
+            launch(*fill(pointers), stream=stream)
 
 
 def takes_tensors() -> bool:
@@ -158,29 +162,38 @@ class _Address(int):
     data_ptr = int.__int__
 
 
-class _Launch:
-    """A kernel's arguments, with gaps for the pointers."""
+def _make_filler(arguments: Sequence[Any], keep_names: bool) -> Callable[[Sequence[Any]], Sequence[Any]]:
+    """Returns a function that gives the arguments with a call's pointers in place of the operands.
 
-    def __init__(self, start: Callable[..., Any], arguments: Sequence[Any]) -> None:
-        self.start, self._arguments = start, list(arguments)
-        self._bare, self._in_tuples, self._in_descriptors = [], [], []
-        for position, argument in enumerate(arguments):
-            if type(argument) is Operand:
-                self._bare.append((position, argument.slot))
-            elif type(argument) is tuple:
-                self._in_tuples.append((position, argument[0].slot, argument[1:]))
-            elif hasattr(argument, "base"):
-                self._in_descriptors.append((position, argument.base.slot, type(argument), vars(argument)))
+    It is one generated expression, such as `((pointers[0], kept_0, kept_1), kept_2)`, because a loop over the
+    arguments would take longer than the launch. A compiled kernel doesn't need its tuples' field names.
+    """
+    kept: dict[str, Any] = {}
 
-    def fill(self, pointers: Sequence[Any]) -> list[Any]:
-        arguments = self._arguments.copy()
-        for position, slot in self._bare:
-            arguments[position] = pointers[slot]
-        for position, slot, others in self._in_tuples:
-            arguments[position] = (pointers[slot],) + others  # noqa: RUF005 - faster than unpacking
-        for position, slot, kind, fields in self._in_descriptors:
-            base = pointers[slot]
-            # Its constructor's checks take longer than a launch, and have passed on this layout.
-            arguments[position] = descriptor = object.__new__(kind)
-            descriptor.__dict__.update(fields, base=_Address(base) if type(base) is int else base)
-        return arguments
+    def keep(value: Any) -> str:
+        kept[name := f"kept_{len(kept)}"] = value
+        return name
+
+    def spell(item: Any) -> str:
+        if type(item) is Operand:
+            return f"pointers[{item.slot}]"
+        if type(getattr(item, "base", None)) is Operand:
+            return f"{keep(_descriptor_filler(item))}(pointers)"
+        if isinstance(item, tuple) and "pointers" in (items := ", ".join(map(spell, item))):
+            is_named = keep_names and type(item) is not tuple
+            return f"{keep(type(item))}({items})" if is_named else f"({items},)"
+        return keep(item)
+
+    return eval(f"lambda pointers: {spell(tuple(arguments))}", kept)
+
+
+def _descriptor_filler(template: Any) -> Callable[[Sequence[Any]], Any]:
+    kind, fields, slot = type(template), vars(template), template.base.slot
+
+    def fill_base(pointers: Sequence[Any]) -> Any:
+        # Its constructor's checks take longer than a launch, and have passed on this layout.
+        descriptor, base = object.__new__(kind), pointers[slot]
+        descriptor.__dict__.update(fields, base=_Address(base) if type(base) is int else base)
+        return descriptor
+
+    return fill_base

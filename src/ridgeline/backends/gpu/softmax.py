@@ -1,11 +1,20 @@
 """The online softmax under both attentions, and the merge of results over split keys. Logs are base 2."""
 
+from typing import Any, NamedTuple
+
 import triton
 import triton.language as tl
 
 from .launch import offset
 
 LOG2_E = 1.4426950408889634
+
+
+class Partials(NamedTuple):
+    """Results over parts of the keys, in fp32: contiguous rows, and an lse for each."""
+
+    results: Any
+    lses: Any
 
 
 @triton.jit
@@ -35,8 +44,12 @@ def finish(peak, total, broken):
 
 
 @triton.jit
-def merge_parts(parts, lses, count, part_stride, WIDTH: tl.constexpr, columns, BLOCK_PARTS: tl.constexpr):
-    """Merges a row's `count` partial results, `part_stride` rows apart. Returns `columns` and the lse."""
+def merge_parts(partials, row, count, part_stride, WIDTH: tl.constexpr, columns, BLOCK_PARTS: tl.constexpr):
+    """Merges a row's `count` partial results, `part_stride` rows apart from `row` on.
+
+    Returns `columns` of the result, and the lse.
+    """
+    parts, lses = partials.results + offset(row, WIDTH), partials.lses + row
     peak, total = start(tl.arange(0, 1))
     acc = tl.zeros(columns.shape, tl.float32)
     for first in range(0, count, BLOCK_PARTS):

@@ -9,10 +9,12 @@ import math
 import os
 import re
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
+from dataclasses import dataclass
 from functools import cache, lru_cache
+from itertools import product
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -40,14 +42,35 @@ _interceptor: ContextVar[Callable[[Choice], Any] | None] = ContextVar("intercept
 _revision = 0
 
 
+CHOOSERS: dict[str, "Chooser[Any]"] = {}  # by op, of those that have been imported
+
+
+@dataclass(eq=False)
 class Chooser[Config]:
-    def __init__(self, op: str, config_type: Callable[..., Config], rule: Callable[..., Config]) -> None:
-        self.op, self.config_type, self.rule = op, config_type, rule
+    """An op's ways to a launch configuration."""
+
+    op: str
+    config_type: Callable[..., Config]
+    rule: Callable[..., Config]  # `rule(gpu, shape, *sizes)` chooses where no table has an entry
+    candidates: Callable[[Gpu, Choice], Iterable[Config]]  # what `ridgeline tune` tries
+    # Settings that hardly interact with the tile. Each group's combinations are tried on the best tile alone.
+    refinements: Sequence[Mapping[str, Sequence[Any]]] = ()
+
+    def __post_init__(self) -> None:
+        CHOOSERS[self.op] = self
 
     def choose(self, gpu: Gpu, shape: Any, sizes: tuple[int, ...]) -> Config:
         config = _look_up(self, gpu, shape, sizes)
         interceptor = _interceptor.get()
         return config if interceptor is None else interceptor(Choice(self.op, shape, sizes, config))
+
+
+def vary(configs: Iterable[Any], **values: Iterable[Any]) -> list[Any]:
+    """Each configuration with each combination of these settings."""
+    return [
+        config._replace(**dict(zip(values, setting, strict=True)))
+        for config, setting in product(configs, product(*values.values()))
+    ]
 
 
 @contextmanager

@@ -4,12 +4,14 @@ from collections.abc import Sequence
 
 import torch
 
-from ...backends.gpu import device, rules
+from ...backends.fp8_format import BLOCK
+from ...backends.gpu import device
 from ...backends.gpu.launch import next_power_of_2
+from ...backends.gpu.matmul import Projection, multiply
 from ...backends.gpu.operand import Operand
 from ...backends.gpu.plan import Plan, planned
-from ...backends.gpu.projection import project
-from ...backends.gpu.quantize import Job, activation_job, quantize, weight_job
+from .gpu_config import CHOOSER, Fp8Shape
+from .gpu_quantize import Quantized, quantize, room_for_activations, room_for_weight
 
 
 @planned
@@ -28,31 +30,38 @@ def fp8_qkv_projection(
     tokens, depth = x.shape
     if norm_weights[0] is None and norm_weights[1] is None:
         head_dim = 1
-    can_fuse = weights[0].itemsize == 2 and len({w.dtype for w in weights}) == 1 and 128 % head_dim == 0
-    width, norm_width = sum(weight.shape[0] for weight in weights), next_power_of_2(head_dim)
-    # An fp16 result needs the same exact product as an fp32 one.
-    shape = rules.Fp8Shape(2 if x.dtype == torch.bfloat16 else 4, width, depth, norm_width, can_fuse)
-    config = rules.FP8.choose(plan.gpu, shape, (tokens,))
+    shape = Fp8Shape(
+        out_itemsize=2 if x.dtype == torch.bfloat16 else 4,
+        width=sum(weight.shape[0] for weight in weights),
+        depth=depth,
+        norm_width=next_power_of_2(head_dim),
+        can_fuse=weights[0].itemsize == 2 and len({w.dtype for w in weights}) == 1 and BLOCK % head_dim == 0,
+    )
+    config = CHOOSER.choose(plan.gpu, shape, (tokens,))
 
-    activations, jobs = activation_job(plan, x), []
-    if not config.fuse_quantizer:
-        pairs = zip(weights, scales, strict=True)
-        jobs = [
-            weight_job(plan, weight) if scale is None else Job(weight, weight, scale)
-            for weight, scale in pairs
-        ]
-        weights, scales = [job.data for job in jobs], [job.scale for job in jobs]
-    quantize(plan, activations, [job for job in jobs if job.data is not job.source], config.quantize_warps)
-    norms = (*norm_weights, None)
-    project(
-        plan, config, activations.data, weights, outs, biases, activations.scale, scales, norms, head_dim, eps
+    activations, to_quantize, projections = room_for_activations(plan, x), [], []
+    for projection in map(Projection, weights, outs, scales, biases, (*norm_weights, None)):
+        if projection.scale is None and not config.fuse_quantizer:
+            to_quantize.append(room_for_weight(plan, projection.weight))
+            projection = projection._replace(weight=to_quantize[-1].data, scale=to_quantize[-1].scale)
+        projections.append(projection)
+    quantize(plan, activations, to_quantize, config.quantize_warps)
+    multiply(
+        plan,
+        config,
+        activations.data,
+        projections,
+        format="float as fp8" if config.fuse_quantizer else "fp8",
+        x_scale=activations.scale,
+        head_dim=head_dim,
+        eps=eps,
     )
 
 
 @planned
 def quantize_fp8_weight(plan: Plan, weight: Operand, data: Operand, scale: Operand) -> None:
     _require_fp8(plan.gpu)
-    quantize(plan, None, [Job(weight, data, scale)])
+    quantize(plan, None, [Quantized(weight, data, scale)])
 
 
 def _require_fp8(gpu: device.Gpu) -> None:

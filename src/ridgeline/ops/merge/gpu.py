@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 
 from ...backends.gpu import softmax
-from ...backends.gpu.launch import cdiv, next_power_of_2, offset, strided
+from ...backends.gpu.launch import Heads, Matrix, cdiv, head_pointers, next_power_of_2, offset, strided
 from ...backends.gpu.operand import Operand
 from ...backends.gpu.plan import Plan, planned
 
@@ -26,25 +26,46 @@ def merge_attention(
     block_columns = min(next_power_of_2(width), TILE_ELEMENTS)
     block_rows = TILE_ELEMENTS // block_columns
     plan.launch(
-        _merge, (cdiv(tokens * heads, block_rows), cdiv(width, block_columns)),
-        strided(out_a), strided(lse_a), strided(out_b), strided(lse_b), out, lse, tokens * heads, heads,
-        lse_scale, width, block_rows, block_columns,
-    )  # fmt: skip
+        _merge,
+        (cdiv(tokens * heads, block_rows), cdiv(width, block_columns)),
+        out_a=strided(Heads, out_a),
+        lse_a=strided(Matrix, lse_a),
+        out_b=strided(Heads, out_b),
+        lse_b=strided(Matrix, lse_b),
+        out=out,
+        lse=lse,
+        row_count=tokens * heads,
+        heads=heads,
+        lse_scale=lse_scale,
+        WIDTH=width,
+        BLOCK_ROWS=block_rows,
+        BLOCK_COLUMNS=block_columns,
+    )
 
 
 @triton.jit
 def _load_part(out, lse, token, head, columns, live, inside):
-    part_lse = tl.load(lse[0] + offset(token, lse[1]) + offset(head, lse[2]), mask=live, other=0.0)
-    rows = out[0] + offset(token, out[1]) + offset(head, out[2])
-    values = tl.load(rows[:, None] + offset(columns, out[3]), mask=inside, other=0.0)
+    lse_pointers = lse.pointer + offset(token, lse.row_stride) + offset(head, lse.column_stride)
+    part_lse = tl.load(lse_pointers, mask=live, other=0.0)
+    values = tl.load(head_pointers(out, token, head, columns), mask=inside, other=0.0)
     return tl.where(part_lse[:, None] == float("-inf"), 0.0, values.to(tl.float32)), part_lse[:, None]
 
 
 @triton.jit(do_not_specialize=["row_count", "heads"])
 def _merge(
-    out_a, lse_a, out_b, lse_b, out, lse, row_count, heads, lse_scale,
-    WIDTH: tl.constexpr, BLOCK_ROWS: tl.constexpr, BLOCK_COLUMNS: tl.constexpr,
-):  # fmt: skip
+    out_a,
+    lse_a,
+    out_b,
+    lse_b,
+    out,
+    lse,
+    row_count,
+    heads,
+    lse_scale,
+    WIDTH: tl.constexpr,
+    BLOCK_ROWS: tl.constexpr,
+    BLOCK_COLUMNS: tl.constexpr,
+):
     rows = tl.program_id(0) * BLOCK_ROWS + tl.arange(0, BLOCK_ROWS)
     columns = tl.program_id(1) * BLOCK_COLUMNS + tl.arange(0, BLOCK_COLUMNS)
     live = rows < row_count

@@ -1,13 +1,13 @@
 """Expert routing in Triton: a tensor-core product split along K, then a selection kernel that overlaps it."""
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 import triton
 import triton.language as tl
 
-from ...backends.gpu import rules
 from ...backends.gpu.launch import (
+    Vector,
     cdiv,
     load_vector,
     next_power_of_2,
@@ -15,9 +15,11 @@ from ...backends.gpu.launch import (
     strided,
     wait_for_previous_kernel,
 )
+from ...backends.gpu.matmul import Projection, multiply
+from ...backends.gpu.matmul.config import ProductShape
 from ...backends.gpu.operand import Operand
 from ...backends.gpu.plan import Plan, planned
-from ...backends.gpu.projection import project
+from .gpu_config import CHOOSER
 
 if TYPE_CHECKING:
     from .rule import Rule
@@ -25,6 +27,15 @@ if TYPE_CHECKING:
 # Scores are ranked as integers of the same order, which leaves room for these two below -inf.
 EXCLUDED = tl.constexpr(-(2**31))
 NOT_A_NUMBER = tl.constexpr(-(2**31) + 1)
+
+
+class Logits(NamedTuple):
+    """Partial sums, `[splits, tokens, experts]`."""
+
+    pointer: Any
+    split_stride: Any
+    token_stride: Any
+    expert_stride: Any
 
 
 @planned
@@ -41,9 +52,9 @@ def route_experts(
     # Other mixtures of dtypes are multiplied as fp32.
     native = x.dtype == weight.dtype or (x.dtype, weight.dtype) == (torch.bfloat16, torch.float32)
     itemsizes = (x.itemsize, weight.itemsize) if native else (4, 4)
-    config = rules.ROUTING.choose(plan.gpu, rules.ProductShape(*itemsizes, experts, depth), (tokens,))
+    config = CHOOSER.choose(plan.gpu, ProductShape(*itemsizes, experts, depth), (tokens,))
     logits = plan.workspace(torch.float32, config.splits, tokens, experts)
-    project(plan, config, x, [weight], [logits])
+    multiply(plan, config, x, [Projection(weight, logits)], feeds_next_kernel=True)
     _launch_selection(plan, logits, bias, rule, weights, ids, config.select_rows, plan.gpu.overlaps_launches)
 
 
@@ -66,14 +77,30 @@ def _launch_selection(
 ) -> None:
     splits, tokens, experts = logits.shape
     groups = 1 if rule.top_groups == rule.num_groups else rule.num_groups
-    # One warp a program keeps every reduction free of barriers.
     plan.launch(
-        _select, (cdiv(tokens, rows),),
-        strided(logits), strided(bias), weights, ids, tokens, rule.scale, splits, groups, experts // groups,
-        rule.top_groups, rule.top_k, rule.softmax, rule.top2, rule.renormalize,
-        rows, next_power_of_2(groups), next_power_of_2(experts // groups), overlap,
-        num_warps=1, launch_pdl=overlap,
-    )  # fmt: skip
+        _select,
+        (cdiv(tokens, rows),),
+        logits=strided(Logits, logits),
+        bias=strided(Vector, bias),
+        weights=weights,
+        ids=ids,
+        tokens=tokens,
+        scale=rule.scale,
+        SPLITS=splits,
+        GROUPS=groups,
+        GROUP_SIZE=experts // groups,
+        TOP_GROUPS=rule.top_groups,
+        TOP_K=rule.top_k,
+        SOFTMAX=rule.softmax,
+        TOP2=rule.top2,
+        RENORMALIZE=rule.renormalize,
+        BLOCK_ROWS=rows,
+        BLOCK_GROUPS=next_power_of_2(groups),
+        BLOCK_SIZE=next_power_of_2(experts // groups),
+        OVERLAP=overlap,
+        num_warps=1,  # which keeps every reduction free of barriers
+        launch_pdl=overlap,
+    )
 
 
 @triton.jit
@@ -125,11 +152,25 @@ def _score_groups(keys, TOP2: tl.constexpr):
 
 @triton.jit(do_not_specialize=["tokens"])
 def _select(
-    logits, bias, weights, ids, tokens, scale,
-    SPLITS: tl.constexpr, GROUPS: tl.constexpr, GROUP_SIZE: tl.constexpr, TOP_GROUPS: tl.constexpr,
-    TOP_K: tl.constexpr, SOFTMAX: tl.constexpr, TOP2: tl.constexpr, RENORMALIZE: tl.constexpr,
-    BLOCK_ROWS: tl.constexpr, BLOCK_GROUPS: tl.constexpr, BLOCK_SIZE: tl.constexpr, OVERLAP: tl.constexpr,
-):  # fmt: skip
+    logits,
+    bias,
+    weights,
+    ids,
+    tokens,
+    scale,
+    SPLITS: tl.constexpr,
+    GROUPS: tl.constexpr,
+    GROUP_SIZE: tl.constexpr,
+    TOP_GROUPS: tl.constexpr,
+    TOP_K: tl.constexpr,
+    SOFTMAX: tl.constexpr,
+    TOP2: tl.constexpr,
+    RENORMALIZE: tl.constexpr,
+    BLOCK_ROWS: tl.constexpr,
+    BLOCK_GROUPS: tl.constexpr,
+    BLOCK_SIZE: tl.constexpr,
+    OVERLAP: tl.constexpr,
+):
     rows = tl.program_id(0) * BLOCK_ROWS + tl.arange(0, BLOCK_ROWS)[:, None]
     lanes = tl.arange(0, BLOCK_GROUPS * BLOCK_SIZE)[None, :]
     if GROUP_SIZE == BLOCK_SIZE or GROUPS == 1:
@@ -141,10 +182,12 @@ def _select(
         shift = load_vector(bias, experts, real).to(tl.float32)
 
     wait_for_previous_kernel(OVERLAP)
-    pointers = logits[0] + offset(rows, logits[2]) + offset(experts, logits[3])
+    pointers = logits.pointer + offset(rows, logits.token_stride) + offset(experts, logits.expert_stride)
     summed = tl.load(pointers, mask=real & (rows < tokens), other=0.0).to(tl.float32)
     for split in tl.static_range(1, SPLITS):
-        summed += tl.load(pointers + offset(split, logits[1]), mask=real & (rows < tokens), other=0.0)
+        summed += tl.load(
+            pointers + offset(split, logits.split_stride), mask=real & (rows < tokens), other=0.0
+        )
     if SOFTMAX:
         summed = tl.where(real, summed, float("-inf"))
         scores = tl.exp(summed - tl.max(summed, 1, keep_dims=True))

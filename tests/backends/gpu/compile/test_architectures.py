@@ -7,6 +7,7 @@ import torch
 
 from ridgeline.backends.gpu import tables
 from support import blank_calls as calls
+from support.gpu_core import project_rows
 from support.stand_in import GPUS, compiling_for
 
 FP16, FP32 = torch.float16, torch.float32
@@ -60,6 +61,16 @@ def test_compiles_and_fits(name, capability):
         # Each operand is held in two pieces, so a poor tile spills hundreds of times.
         assert kernels[0].spills <= 32
     assert max(kernel.shared_memory for kernel in kernels) <= gpu.shared_memory
+
+
+@pytest.mark.parametrize("capability", [80, 90, 100])
+def test_the_matrix_core_compiles_for_many_weights_and_gathered_rows(capability):
+    weights, outs = [calls.empty(256, 512)] * 5, [calls.empty(300, 256)] * 5
+    with compiling_for(GPUS[capability]) as kernels:
+        project_rows(calls.empty(100, 512), calls.indices(300), weights, [None] * 5, outs)
+    (kernel,) = kernels
+    assert kernel.spills == 0
+    assert any("MMA" in loop and "LDGSTS" in loop for loop in kernel.loops)
 
 
 HOPPER_TILES = {

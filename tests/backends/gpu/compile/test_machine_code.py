@@ -18,7 +18,7 @@ BLANK_CALLS = {
     "fp8": lambda case: calls.fp8(case.tokens),
 }
 MOST_LAUNCHES = {"prefill": 1, "mla": 2, "qkv": 1, "routing": 2, "fp8": 2}
-PRODUCT_KERNELS = {"_attend", "_project"}
+PRODUCT_KERNELS = {"attend", "multiply_tile"}
 
 # The whole-warpgroup and tensor-memory instructions take at least 64 rows; smaller tiles use the warp's own.
 TENSOR_CORES = {90: r"\b[HQ]GMMA\b", 100: r"\bUTC[HQ]MMA\b"}

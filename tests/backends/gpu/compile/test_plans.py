@@ -12,7 +12,8 @@ import torch
 import triton
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 
-from ridgeline.backends.gpu import device, plan, rules, tables
+from ridgeline.backends.gpu import device, plan, tables
+from ridgeline.backends.gpu.matmul.config import ProductConfig, ProductShape
 from ridgeline.ops import dispatch
 from support import blank_calls as calls
 from support.stand_in import GPUS, recording_launches
@@ -166,9 +167,7 @@ def test_a_new_table_replaces_kept_plans(launches, tmp_path, monkeypatch):
     monkeypatch.setenv("RIDGELINE_CACHE", str(tmp_path))
     call = Call("qkv", launches)
     (before,) = call.run(call.leaves)
-    winner = tables.Choice(
-        "qkv", rules.ProductShape(2, 2, 1536, 64), (5,), rules.ProductConfig(16, 64, 64, 4, 2)
-    )
+    winner = tables.Choice("qkv", ProductShape(2, 2, 1536, 64), (5,), ProductConfig(16, 64, 64, 4, 2))
     tables.save(tables.user_folder(), device.describe(None), [winner])
     assert (before.grid[0], call.run(call.leaves)[0].grid[0]) == (1536 // 32, 1536 // 64)
     tables.forget()

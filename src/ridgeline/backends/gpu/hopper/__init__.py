@@ -1,27 +1,21 @@
-"""Kernels for sm_90 in Gluon, Triton's explicit dialect, where plain Triton measurably falls short.
+"""What the sm_90 kernels in Gluon, Triton's explicit dialect, share.
 
-Gluon is experimental, so it is imported only when one of these kernels is about to be used.
+Gluon is experimental, so a kernel written in it is imported only when it is about to be used.
 """
 
 from functools import cache
-from types import SimpleNamespace
+from importlib import import_module
 
-from ...._eager import resolve_imports
-
-
-@cache
-def kernels() -> SimpleNamespace:
-    from . import mla, prefill, projection
-
-    resolve_imports(__name__)
-    return SimpleNamespace(mla=mla, prefill=prefill, projection=projection)
+# Launch options for a producer and two consumers. These three warpgroups start with equal shares of the
+# 65,536 registers, and the producer then gives up most of its own.
+THREE_WARPGROUPS = {"num_warps": 4, "maxnreg": 168}
 
 
 @cache
 def is_importable() -> bool:
-    """Whether this release of Triton still has every name that the kernels import."""
+    """Whether this release of Triton still has every name that those kernels use."""
     try:
-        kernels()
+        import_module(".common", __name__)
     except (ImportError, AttributeError):
         return False
     return True

@@ -1,4 +1,7 @@
-"""Gluon's names, which move between Triton releases, and the layouts that these kernels share."""
+"""Gluon's names, and the layouts that our kernels share.
+
+The names move between Triton releases, so kernels take every one from here.
+"""
 
 from functools import cache
 
@@ -7,8 +10,11 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import hopper
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
+from ...._eager import resolve_imports
 from ..operand import Operand
 
+mbarrier, async_copy, fence_async_shared = hopper.mbarrier, hopper.async_copy, hopper.fence_async_shared
+warpgroup_mma, warpgroup_mma_wait = hopper.warpgroup_mma, hopper.warpgroup_mma_wait
 barrier = getattr(gl, "barrier", None) or gl.thread_barrier
 tma_load = getattr(hopper.tma, "async_load", None) or hopper.tma.async_copy_global_to_shared
 async_load = getattr(hopper.async_copy, "async_load", None) or hopper.async_copy.async_copy_global_to_shared
@@ -56,13 +62,16 @@ def across(COUNT: gl.constexpr, LAYOUT: gl.constexpr):
 
 @gluon.jit
 def make_barriers(COUNT: gl.constexpr, ARRIVALS: gl.constexpr):
-    barriers = gl.allocate_shared_memory(gl.int64, [COUNT, 1], hopper.mbarrier.MBarrierLayout())
+    barriers = gl.allocate_shared_memory(gl.int64, [COUNT, 1], mbarrier.MBarrierLayout())
     for index in gl.static_range(COUNT):
-        hopper.mbarrier.init(barriers.index(index), count=ARRIVALS)
+        mbarrier.init(barriers.index(index), count=ARRIVALS)
     return barriers
 
 
 @gluon.jit
 def signal(target, pred):
     barrier()  # one thread arrives for all four warps
-    hopper.mbarrier.arrive(target, pred=pred)
+    mbarrier.arrive(target, pred=pred)
+
+
+resolve_imports(__name__)

@@ -80,10 +80,10 @@ def _visit_for(transformer: ast.NodeTransformer, loop: ast.For) -> ast.For:
 
 
 def _inline_asm(asm: str, constraints: str, args: Any, dtype: Any, is_pure: bool, pack: int) -> Any:
-    """A prefetch changes no value, so it is the one instruction that can be left out."""
-    if "prefetch" not in asm:
+    """A prefetch changes no value, and a program's warps run as one here, so those two can be left out."""
+    if "prefetch" not in asm and asm != "bar.sync 0;":
         raise NotImplementedError(f"needs an NVIDIA GPU: the interpreter cannot run {asm!r}")
-    return tl.full(args[0].shape, 0, dtype)
+    return tl.full(args[0].shape if args else (), 0, dtype)
 
 
 def _patch_language() -> None:

@@ -4,19 +4,26 @@ A warpgroup's product has 64 rows. Putting tokens and latent columns there, and 
 none of it, and both products read the cache rows straight from shared memory.
 """
 
-from triton.experimental import gluon
-from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import (
+from ..._eager import resolve_imports
+from ...backends.gpu import softmax
+from ...backends.gpu.hopper.common import (
+    accumulator_layout,
+    across,
     async_copy,
+    async_load,
+    barrier,
+    down,
     fence_async_shared,
+    gl,
+    gluon,
+    operand_layout,
+    row_layout,
     warpgroup_mma,
     warpgroup_mma_wait,
 )
-
-from .. import chunks, softmax
-from ..launch import let_next_kernel_start, load_vector, prefetch
-from ..paging import slot_offsets
-from .common import accumulator_layout, across, async_load, barrier, down, operand_layout, row_layout
+from ...backends.gpu.launch import let_next_kernel_start, load_vector, prefetch
+from ...backends.gpu.paging import slot_offsets
+from .gpu_chunks import VARYING, Requests, find_chunk, row_pointers, store_lse, store_result
 
 
 @gluon.jit
@@ -34,42 +41,59 @@ def _fetch(
     in_range = (page >= 0) & (page < pages)
     if first < end:
         readable = ((keys < end) & in_range)[:, None]
-        kpe_rows = kpe_cache[0] + slot_offsets(kpe_cache, page, keys % page_size)
-        ckv_rows = ckv_cache[0] + slot_offsets(ckv_cache, page, keys % page_size)
+        kpe_rows = kpe_cache.pointer + slot_offsets(kpe_cache, page, keys % page_size)
+        ckv_rows = ckv_cache.pointer + slot_offsets(ckv_cache, page, keys % page_size)
         async_load(kpe_slot, kpe_rows[:, None] + across(kpe_slot.shape[1], LAYOUT)[None, :], readable)
         async_load(ckv_slot, ckv_rows[:, None] + across(ckv_slot.shape[1], LAYOUT)[None, :], readable)
     async_copy.commit_group()
     return ((keys < end) & ~in_range).to(gl.int32)
 
 
-@gluon.jit(do_not_specialize=["pages", "batch", "width", "full_chunks"])
+@gluon.jit(do_not_specialize=[*VARYING, "pages"])
 def attend(
-    q_nope, q_pe, ckv_cache, kpe_cache, table, pages, scale,
-    kv_indptr, indptr_stride, kv_lens, lens_stride, batch, width, page_size, full_chunks, out, lse, parts,
-    part_lses, lse_scale,
-    QUERIES: gl.constexpr, HEADS: gl.constexpr, LATENT: gl.constexpr, GRAIN: gl.constexpr,
-    SHORTEST: gl.constexpr, BLOCK_B: gl.constexpr, OVERLAP: gl.constexpr,
-    ROPE: gl.constexpr, PAGE_SIZE: gl.constexpr, BLOCK_M: gl.constexpr, STAGES: gl.constexpr,
+    q_nope,
+    q_pe,
+    ckv_cache,
+    kpe_cache,
+    table,
+    pages,
+    scale,
+    lengths,
+    batch,
+    width,
+    full_chunks,
+    out,
+    lse,
+    lse_scale,
+    partials,
+    CONSTANTS: gl.constexpr,
+    PAGE_SIZE: gl.constexpr,
+    BLOCK_M: gl.constexpr,
+    STAGES: gl.constexpr,
     PREFETCH: gl.constexpr,
-):  # fmt: skip
-    ROWS: gl.constexpr = QUERIES * HEADS
+):
+    HEADS: gl.constexpr = CONSTANTS.heads
+    LATENT: gl.constexpr = CONSTANTS.latent
+    ROPE: gl.constexpr = CONSTANTS.rope
+    LANES: gl.constexpr = CONSTANTS.lanes
+    ROWS: gl.constexpr = HEADS * CONSTANTS.queries
     ROW_TILES: gl.constexpr = (ROWS + BLOCK_M - 1) // BLOCK_M
     WARPS: gl.constexpr = gl.num_warps()
     LOADS: gl.constexpr = row_layout(ROPE, 16, WARPS)
     SUMS: gl.constexpr = accumulator_layout(BLOCK_M, 16, WARPS // 4)
     # Every warp works out the schedule for itself, which needs no barrier.
-    PER_WARP: gl.constexpr = gl.BlockedLayout([BLOCK_B // 32], [32], [WARPS], [0])
-    dtype: gl.constexpr = q_nope[0].dtype.element_ty
+    PER_WARP: gl.constexpr = gl.BlockedLayout([LANES // 32], [32], [WARPS], [0])
+    dtype: gl.constexpr = q_nope.pointer.dtype.element_ty
 
-    let_next_kernel_start(OVERLAP)
+    let_next_kernel_start(CONSTANTS.overlap)
     slot, row_tile = gl.program_id(0) // ROW_TILES, gl.program_id(0) % ROW_TILES
     if PREFETCH:
-        prefetch(table[0] + gl.minimum((gl.program_id(0) * 64 + gl.arange(0, 64, PER_WARP)) * 16, width - 1))
-    lengths = (kv_indptr, indptr_stride, kv_lens, lens_stride, batch, width, page_size)
-    request, page_ids, length, begin, end = chunks.find(
-        slot, lengths, table, gl.arange(0, BLOCK_B, PER_WARP),
-        full_chunks, GRAIN, SHORTEST, parts is not None,
-    )  # fmt: skip
+        prefetch(
+            table.pointer + gl.minimum((gl.program_id(0) * 64 + gl.arange(0, 64, PER_WARP)) * 16, width - 1)
+        )
+    requests, lanes = Requests(batch, width, full_chunks, *lengths), gl.arange(0, LANES, PER_WARP)
+    chunk, page_ids = find_chunk(slot, requests, table, lanes, CONSTANTS, partials is not None)
+    request, length, begin, end = chunk
     if request >= batch:
         return
 
@@ -81,25 +105,21 @@ def attend(
     kpe = gl.allocate_shared_memory(dtype, [STAGES, 64, ROPE], operand_layout(ROPE, 16))
     weights = gl.allocate_shared_memory(dtype, [64, BLOCK_M], operand_layout(BLOCK_M * 4 // WARPS, 16))
     rows = row_tile * BLOCK_M + down(BLOCK_M, LOADS)[:, None]
-    async_load(
-        query, chunks.row_pointers(q_nope, request, rows, across(LATENT, LOADS)[None, :], HEADS), rows < ROWS
-    )
-    async_load(
-        query_pe, chunks.row_pointers(q_pe, request, rows, across(ROPE, LOADS)[None, :], HEADS), rows < ROWS
-    )
+    async_load(query, row_pointers(q_nope, request, rows, across(LATENT, LOADS)[None, :], HEADS), rows < ROWS)
+    async_load(query_pe, row_pointers(q_pe, request, rows, across(ROPE, LOADS)[None, :], HEADS), rows < ROWS)
 
     head_rows = row_tile * BLOCK_M + across(BLOCK_M, SUMS)
-    last_visible = gl.minimum(length - QUERIES + head_rows // HEADS, end - 1)
+    last_visible = gl.minimum(length - CONSTANTS.queries + head_rows // HEADS, end - 1)
     peak, total = softmax.start(head_rows)
     acc = gl.zeros([LATENT, BLOCK_M], gl.float32, SUMS)
     bad_pages = gl.zeros([64], gl.int32, gl.SliceLayout(1, LOADS))
     # The first STAGES - 1 rounds only fetch.
     for step in range((end - begin + 63) // 64 + STAGES - 1):
         first = begin + step * 64
+        ckv_slot, kpe_slot = ckv.index(step % STAGES), kpe.index(step % STAGES)
         bad_pages |= _fetch(
-            ckv.index(step % STAGES), kpe.index(step % STAGES), ckv_cache, kpe_cache, page, first, end, pages,
-            PAGE_SIZE, LOADS,
-        )  # fmt: skip
+            ckv_slot, kpe_slot, ckv_cache, kpe_cache, page, first, end, pages, PAGE_SIZE, LOADS
+        )
         page, next_page = next_page, _read_pages(page_ids, first + 128, end, PAGE_SIZE, LOADS)
         if step >= STAGES - 1:
             async_copy.wait_group(STAGES - 1)
@@ -123,8 +143,9 @@ def attend(
     factor, row_lse = softmax.finish(peak, total, (length < 0) | (gl.max(bad_pages, 0) != 0))
     STORES: gl.constexpr = gl.BlockedLayout([4, 1], [32, 1], [1, WARPS], [0, 1])
     result = gl.convert_layout(acc * factor[None, :], STORES)
-    chunks.store_result(
-        result, row_lse, row_tile * BLOCK_M + across(BLOCK_M, STORES)[None, :], head_rows,
-        down(LATENT, STORES)[:, None], request, slot, (begin == 0) & (end == length),
-        out, lse, parts, part_lses, lse_scale, ROWS, HEADS,
-    )  # fmt: skip
+    stored_rows, columns = row_tile * BLOCK_M + across(BLOCK_M, STORES), down(LATENT, STORES)
+    store_result(result, stored_rows[None, :], columns[:, None], chunk, slot, out, partials, CONSTANTS)
+    store_lse(row_lse, head_rows, chunk, slot, lse, lse_scale, partials, CONSTANTS)
+
+
+resolve_imports(__name__)

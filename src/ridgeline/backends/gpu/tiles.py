@@ -36,6 +36,16 @@ def add_logits(queries, keys, logits):
 
 
 @triton.jit
+def load_rows(matrix, rows, readable, column, COLUMNS: tl.constexpr, WIDTH: tl.constexpr):
+    """Reads WIDTH columns of these rows of a `Matrix`, zero in unreadable rows and from column COLUMNS on."""
+    across, inside = column + tl.arange(0, WIDTH)[None, :], readable[:, None]
+    if COLUMNS % WIDTH != 0:
+        inside &= across < COLUMNS
+    starts = matrix.pointer + offset(rows[:, None], matrix.row_stride)
+    return tl.load(starts + offset(across, matrix.column_stride), mask=inside, other=0.0)
+
+
+@triton.jit
 def load_tile(
     matrix,
     row,
@@ -50,13 +60,8 @@ def load_tile(
     if TMA:
         tile = matrix.load([row, column])
     else:
-        down, across = row + tl.arange(0, HEIGHT)[:, None], column + tl.arange(0, WIDTH)[None, :]
-        inside = down < rows
-        if COLUMNS % WIDTH != 0:
-            inside &= across < COLUMNS
-        tile = tl.load(
-            matrix[0] + offset(down, matrix[1]) + offset(across, matrix[2]), mask=inside, other=0.0
-        )
+        down = row + tl.arange(0, HEIGHT)
+        tile = load_rows(matrix, down, down < rows, column, COLUMNS, WIDTH)
     return tile
 
 
