@@ -83,7 +83,7 @@ def test_the_parts_form_no_circle():
     TopologicalSorter(MAY_IMPORT).prepare()
 
 
-@pytest.mark.parametrize("package", sorted({part.partition(".")[0] for part in MAY_IMPORT} - {"backends"}))
+@pytest.mark.parametrize("package", sorted({part.partition(".")[0] for part in MAY_IMPORT}))
 def test_the_modules_form_no_circle(package):
     inside = [module for module in MODULES if module.partition(".")[0] == package]
     TopologicalSorter({module: our_imports(module) for module in inside}).prepare()

@@ -70,6 +70,15 @@ def test_the_fastest_right_configuration_wins(backend, monkeypatch):
     assert search.choose_winners(trials) == [tables.Choice("qkv", SHAPE, (n,), FAST) for n in (5, 6)]
 
 
+def test_an_op_with_no_launch_configuration_is_passed_over(monkeypatch):
+    monkeypatch.setattr(QkvCase, "run", lambda case, inputs: inputs["x"])
+    trials = []
+    search.Search(GPUS[90], torch.device("cpu"), StagesTimer()).run(
+        [QkvCase(1, 5, 64, 1, 1, 32)], 600, trials
+    )
+    assert trials == []
+
+
 def test_a_job_that_raises_dies_or_hangs_costs_only_itself():
     jobs = {"raises": partial(int, "x"), "dies": partial(os._exit, 1), "works": int}
     with closing(Workers(2)) as workers:

@@ -99,7 +99,11 @@ def _tune(
                 log += [_describe(trial) for trial in trials]
                 if json is not None:
                     json.write_text(json_module.dumps(log))
-            console.print(_summarize(name, trials, winners) if trials else f"{name}: no time was left")
+            console.print(
+                _summarize(name, trials, winners)
+                if trials
+                else f"{name}: no time was left, or there is nothing to tune"
+            )
     say(console, f"Saved to {path}")
 
 

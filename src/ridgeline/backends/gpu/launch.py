@@ -14,12 +14,12 @@ from .operand import Operand
 SMALLEST_GAPPED_BYTES = 128 * 1024
 
 
-class Vector(NamedTuple):
+class StridedVector(NamedTuple):
     pointer: Any
     stride: Any
 
 
-class Matrix(NamedTuple):
+class StridedMatrix(NamedTuple):
     pointer: Any
     row_stride: Any
     column_stride: Any
@@ -35,7 +35,7 @@ class Heads(NamedTuple):
 
 
 def strided(group: Callable[..., Any], tensor: Operand | None) -> Any:
-    """Kernels take a tensor as a named tuple of its pointer and strides, such as `Vector` or `Matrix`."""
+    """Kernels take a tensor as a named tuple of its pointer and strides, such as `StridedVector` or `StridedMatrix`."""
     return None if tensor is None else group(tensor, *tensor.stride())
 
 

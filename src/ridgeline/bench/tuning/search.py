@@ -54,7 +54,8 @@ class Search:
     def run(self, cases: Sequence[Case], seconds: float, trials: list[Trial]) -> None:
         """Fills `trials`, which so keeps what was measured if the search is cut short."""
         start = time.monotonic()
-        observed = [Trial(case, self._observe(case)) for case in sorted(cases, key=lambda case: case.flops)]
+        by_size = sorted(cases, key=lambda case: case.flops)
+        observed = [Trial(case, choice) for case in by_size if (choice := self._observe(case))]
         trials += {(trial.choice.shape, trial.choice.sizes): trial for trial in observed}.values()
         explored = list(_spread(trials))
         finalists: dict[Any, list[Any]] = {}
@@ -69,7 +70,9 @@ class Search:
             configs = dict.fromkeys([trial.choice.config, *finalists[trial.choice.shape]])
             self._try(trial, list(configs), start + seconds)
 
-    def _observe(self, case: Case) -> Choice:
+    def _observe(self, case: Case) -> Choice | None:
+        """Returns None if the op has no launch configuration to choose."""
+
         def stop(choice: Choice) -> None:
             raise _ObservedError(choice)
 
@@ -78,7 +81,7 @@ class Search:
                 case.run(_inputs(case, self.device))
         except _ObservedError as observed:
             return observed.args[0]
-        raise ValueError(f"case {case.name} chooses no launch configuration")
+        return None
 
     def _try(self, trial: Trial, configs: list[Any], deadline: float) -> None:
         if time.monotonic() > deadline:

@@ -12,7 +12,7 @@ import triton
 import triton.language as tl
 
 from ...backends.gpu.fp8 import BLOCK, to_fp8
-from ...backends.gpu.launch import Matrix, cdiv, let_next_kernel_start, offset, strided
+from ...backends.gpu.launch import StridedMatrix, cdiv, let_next_kernel_start, offset, strided
 from ...backends.gpu.operand import Operand
 from ...backends.gpu.plan import Plan
 from ...backends.gpu.tiles import load_tile, store_tile
@@ -50,11 +50,11 @@ def quantize(plan: Plan, activations: Quantized | None, weights: Sequence[Quanti
     plan.launch(
         _quantize,
         (bands * cdiv(depth, BLOCK.value),),
-        x=activations and strided(Matrix, activations.source),
+        x=activations and strided(StridedMatrix, activations.source),
         x_data=activations and activations.data,
         x_scale=activations and activations.scale,
         tokens=tokens,
-        weights=tuple(strided(Matrix, weight.source) for weight in weights) or None,
+        weights=tuple(strided(StridedMatrix, weight.source) for weight in weights) or None,
         weight_data=tuple(weight.data for weight in weights) or None,
         weight_scales=tuple(weight.scale for weight in weights) or None,
         SIZES=Sizes(heights, depth, data_stride=first.data.stride(0)),

@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 
 from ...backends.gpu import softmax
-from ...backends.gpu.launch import Heads, Matrix, cdiv, head_pointers, next_power_of_2, offset, strided
+from ...backends.gpu.launch import Heads, StridedMatrix, cdiv, head_pointers, next_power_of_2, offset, strided
 from ...backends.gpu.operand import Operand
 from ...backends.gpu.plan import Plan, planned
 
@@ -29,9 +29,9 @@ def merge_attention(
         _merge,
         (cdiv(tokens * heads, block_rows), cdiv(width, block_columns)),
         out_a=strided(Heads, out_a),
-        lse_a=strided(Matrix, lse_a),
+        lse_a=strided(StridedMatrix, lse_a),
         out_b=strided(Heads, out_b),
-        lse_b=strided(Matrix, lse_b),
+        lse_b=strided(StridedMatrix, lse_b),
         out=out,
         lse=lse,
         row_count=tokens * heads,

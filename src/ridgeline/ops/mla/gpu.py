@@ -9,7 +9,7 @@ from typing import Any, cast
 
 import torch
 
-from ...backends.gpu.launch import Matrix, Vector, cdiv, has_aligned_rows, strided
+from ...backends.gpu.launch import StridedMatrix, StridedVector, cdiv, has_aligned_rows, strided
 from ...backends.gpu.operand import Operand
 from ...backends.gpu.paging import page_span
 from ...backends.gpu.plan import Plan, planned
@@ -65,7 +65,9 @@ def mla_decode(
         partials = Partials(results, plan.workspace(torch.float32, slots, rows))
     overlap, lanes = split and gpu.overlaps_launches, 32 if batch <= 32 else 64
 
-    indptr, lens = (strided(Vector, vector) or Vector(None, 0) for vector in (kv_indptr, kv_lens))
+    indptr, lens = (
+        strided(StridedVector, vector) or StridedVector(None, 0) for vector in (kv_indptr, kv_lens)
+    )
     shared: dict[str, Any] = {
         "lengths": Lengths(indptr.pointer, indptr.stride, lens.pointer, lens.stride, page_size),
         "batch": batch,
@@ -89,7 +91,7 @@ def mla_decode(
         q_pe=strided(QueryRows, q_pe),
         ckv_cache=strided(PagedRows, ckv_cache),
         kpe_cache=strided(PagedRows, kpe_cache),
-        table=strided(Matrix if kv_indices is None else Vector, table),
+        table=strided(StridedMatrix if kv_indices is None else StridedVector, table),
         pages=pages,
         scale=sm_scale * LOG2_E,
         **shared,

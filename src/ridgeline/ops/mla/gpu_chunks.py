@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
-from ...backends.gpu.launch import Vector, load_vector, offset
+from ...backends.gpu.launch import StridedVector, load_vector, offset
 from ...backends.gpu.splitting import skip_counts
 
 # Arguments that change from call to call, and must not each compile a kernel. Triton would specialise on
@@ -80,12 +80,12 @@ def read_lengths(requests, request):
     if requests.kv_indptr is None:
         start, end = 0, requests.width
     else:
-        indptr = Vector(requests.kv_indptr, requests.indptr_stride)
+        indptr = StridedVector(requests.kv_indptr, requests.indptr_stride)
         start, end = load_vector(indptr, request, real), load_vector(indptr, request + 1, real)
     if requests.kv_lens is None:
         length = end - start
     else:
-        length = load_vector(Vector(requests.kv_lens, requests.lens_stride), request, real)
+        length = load_vector(StridedVector(requests.kv_lens, requests.lens_stride), request, real)
     good = (start >= 0) & (end >= start) & (end <= requests.width) & (length >= 0) & (length < 2**30)
     if requests.kv_lens is not None:
         good &= length <= offset(end - start, requests.page_size)
@@ -127,9 +127,9 @@ def find_chunk(slot, requests, table, lanes, CONSTANTS: tl.constexpr, SPLIT: tl.
         begin = (slot - first_slot) * chunk_length
         end = tl.minimum(begin + chunk_length, length)
     if requests.kv_indptr is None:
-        page_ids = Vector(table.pointer + offset(request, table.row_stride), table.column_stride)
+        page_ids = StridedVector(table.pointer + offset(request, table.row_stride), table.column_stride)
     else:
-        page_ids = Vector(table.pointer + offset(table_start, table.stride), table.stride)
+        page_ids = StridedVector(table.pointer + offset(table_start, table.stride), table.stride)
     return Chunk(request, length, begin, end), page_ids
 
 

@@ -10,8 +10,8 @@ from triton.tools.ragged_tma import create_ragged_descriptor
 from ...backends.gpu.hopper import THREE_WARPGROUPS
 from ...backends.gpu.launch import (
     Heads,
-    Matrix,
-    Vector,
+    StridedMatrix,
+    StridedVector,
     cdiv,
     fits_tma,
     has_aligned_rows,
@@ -92,7 +92,7 @@ def ragged_prefill(
             q=strided(Heads, q),
             k=gpu_hopper.describe_keys(k, config.block_n, block_d),
             v=gpu_hopper.describe_keys(v, config.block_n, block_v),
-            sinks=strided(Vector, sinks),
+            sinks=strided(StridedVector, sinks),
             **shared,
             tiles=tiles * kv_heads,
             CONSTANTS=constants._replace(block_m=gpu_hopper.BLOCK_M),
@@ -126,8 +126,8 @@ def ragged_prefill(
         q=strided(Heads, q),
         k=keys,
         v=values,
-        block_table=strided(Matrix, block_table),
-        sinks=strided(Vector, sinks),
+        block_table=strided(StridedMatrix, block_table),
+        sinks=strided(StridedVector, sinks),
         **shared,
         BLOCKS=KeyBlocks(config.block_n, page_size, tma, prefetch),
         num_warps=config.warps,
@@ -158,7 +158,9 @@ def _contiguous(plan: Plan, indices: Operand) -> Operand:
     if count <= 1 or stride == 1:
         return indices
     packed = plan.workspace(indices.dtype, count)
-    plan.launch(_pack, (cdiv(count, 128),), indices=Vector(indices, stride), packed=packed, count=count)
+    plan.launch(
+        _pack, (cdiv(count, 128),), indices=StridedVector(indices, stride), packed=packed, count=count
+    )
     return packed
 
 

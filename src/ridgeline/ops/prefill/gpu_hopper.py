@@ -33,7 +33,7 @@ from ...backends.gpu.hopper.common import (
 )
 from ...backends.gpu.launch import head_pointers, offset
 from ...backends.gpu.operand import Operand
-from .gpu_requests import VARYING, Requests, Span, count_tiles, find_tile, place_rows, visible_keys
+from .gpu_requests import VARYING, Requests, RequestSpan, count_tiles, find_tile, place_rows, visible_keys
 from .gpu_scores import normalize, weigh
 
 BLOCK_M = 128
@@ -123,7 +123,7 @@ def _find(tile, requests, CONSTANTS: gl.constexpr):
     row_tile = gl.where(2 * earlier < count, 2 * earlier, 2 * (count - earlier) - 1)
     q_len, kv_len = gl.where(idle, 0, span.q_len), gl.where(idle, 0, span.kv_len)
     first_row = gl.where(idle, 0, row_tile * CONSTANTS.block_m)
-    return Span(span.request, span.q_start, q_len, span.kv_start, kv_len), first_row
+    return RequestSpan(span.request, span.q_start, q_len, span.kv_start, kv_len), first_row
 
 
 @gluon.jit

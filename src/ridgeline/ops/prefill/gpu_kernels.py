@@ -8,7 +8,7 @@ from triton.tools.ragged_tma import load_ragged
 
 from ...backends.gpu import softmax
 from ...backends.gpu.launch import (
-    Vector,
+    StridedVector,
     head_pointers,
     let_next_kernel_start,
     offset,
@@ -139,7 +139,7 @@ def attend(
     visible = VisibleKeys(begin, end, open_begin, open_end)
     table = None
     if block_table is not None:
-        table = Vector(
+        table = StridedVector(
             block_table.pointer + offset(request, block_table.row_stride), block_table.column_stride
         )
         bad_pages = flag_bad_pages(table, kv_start + begin, kv_start + end, pages, BLOCKS.page_size)

@@ -54,7 +54,7 @@ class Requests(NamedTuple):
     page_rows: Any  # rows from one page to the next, with `page_ids`
 
 
-class Span(NamedTuple):
+class RequestSpan(NamedTuple):
     """A request's queries and keys. `kv_len` is -1 if its indices are bad."""
 
     request: Any
@@ -98,7 +98,7 @@ def _read(requests, b):
         page = tl.load(page_ids + b, real, other=0)
         bad |= (kv_len > 0) & ((page < 0) | (page >= requests.pages))
         kv_start += tl.where(kv_len > 0, page.to(tl.int32) * requests.page_rows, 0)
-    return Span(b, start, end - start, tl.where(bad, 0, kv_start), tl.where(bad, -1, kv_len))
+    return RequestSpan(b, start, end - start, tl.where(bad, 0, kv_start), tl.where(bad, -1, kv_len))
 
 
 @triton.jit
@@ -123,7 +123,7 @@ def find_tile(tile, requests, lanes, CONSTANTS: tl.constexpr):
         decreases |= (count < 0).to(tl.int32)
 
     ordered = tl.max(decreases, 0) == 0
-    span = Span(
+    span = RequestSpan(
         request=tl.where(ordered, tl.sum(request, 0), -1),
         q_start=tl.where(ordered, tl.sum(q_start, 0), 0),
         q_len=tl.where(ordered, tl.sum(q_len, 0), requests.tokens),
@@ -179,7 +179,7 @@ def find_split(slot, requests, lanes, window, budget, CONSTANTS: tl.constexpr):
         split, splits = 0, 1
         idle = _count_splits(span, window, chunk) > 1
     q_len = tl.where(idle, 0, span.q_len)
-    return Span(span.request, span.q_start, q_len, span.kv_start, span.kv_len), earlier, split, splits
+    return RequestSpan(span.request, span.q_start, q_len, span.kv_start, span.kv_len), earlier, split, splits
 
 
 @triton.jit

@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 
 from ...backends.gpu.launch import (
-    Vector,
+    StridedVector,
     cdiv,
     load_vector,
     next_power_of_2,
@@ -81,7 +81,7 @@ def _launch_selection(
         _select,
         (cdiv(tokens, rows),),
         logits=strided(Logits, logits),
-        bias=strided(Vector, bias),
+        bias=strided(StridedVector, bias),
         weights=weights,
         ids=ids,
         tokens=tokens,

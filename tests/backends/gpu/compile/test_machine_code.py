@@ -27,7 +27,7 @@ WIDE_LOAD = r"\b(UTMALDG|LDGSTS\S*\.128|LDG\S*\.128)"
 
 
 @pytest.mark.parametrize("capability", [90, 100])
-@pytest.mark.parametrize("suite", SUITES)
+@pytest.mark.parametrize("suite", BLANK_CALLS)
 def test_default_configurations(suite, capability):
     gpu, seen = GPUS[capability], {}
     for case in SUITES[suite].full:

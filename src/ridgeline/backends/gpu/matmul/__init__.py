@@ -8,14 +8,14 @@ import torch
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from ..hopper import THREE_WARPGROUPS
-from ..launch import Matrix, Vector, cdiv, fits_tma, strided
+from ..launch import StridedMatrix, StridedVector, cdiv, fits_tma, strided
 from ..operand import Operand
 from ..plan import Plan
 from .config import ProductConfig
 from .epilogue import OptionalVector
-from .formats import FORMATS, Arithmetic
 from .kernel import multiply_tile
 from .placement import Tiling
+from .weight_formats import FORMATS, Arithmetic
 
 DESCRIPTORS = ("descriptor_0", "descriptor_1", "descriptor_2")
 
@@ -60,7 +60,7 @@ def multiply(
         arithmetic = Arithmetic(outs[0].dtype != torch.bfloat16, gpu.rounds_fp8_twice, gpu.has_tensor_memory)
     waits = gpu.overlaps_launches and weight_format.has_fp8_x
     shared: dict[str, Any] = {
-        "scales": None if scales[0] is None else tuple(strided(Matrix, scale) for scale in scales),
+        "scales": None if scales[0] is None else tuple(strided(StridedMatrix, scale) for scale in scales),
         "biases": _optional_vectors(biases),
         "norm_weights": _optional_vectors(norm_weights),
         "outs": outs,
@@ -93,14 +93,14 @@ def multiply(
     if tma:
         operands = _descriptors(_describe, config, x, weights) | {"weights": None}
     else:
-        operands = dict.fromkeys(DESCRIPTORS) | {"x": strided(Matrix, x)}
-        operands["weights"] = tuple(strided(Matrix, weight) for weight in weights)
+        operands = dict.fromkeys(DESCRIPTORS) | {"x": strided(StridedMatrix, x)}
+        operands["weights"] = tuple(strided(StridedMatrix, weight) for weight in weights)
     plan.launch(
         multiply_tile,
         (tiles,),
         **operands,
-        x_scale=strided(Matrix, x_scale),
-        x_rows=strided(Vector, x_rows),
+        x_scale=strided(StridedMatrix, x_scale),
+        x_rows=strided(StridedVector, x_rows),
         x_height=x_rows and x.shape[0],
         **shared,
         HEAD_DIM=head_dim,

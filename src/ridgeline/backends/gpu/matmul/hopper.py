@@ -23,7 +23,7 @@ from ..hopper.common import (
     warpgroup_mma,
     warpgroup_mma_wait,
 )
-from ..launch import Matrix, let_next_kernel_start, offset, wait_for_previous_kernel
+from ..launch import StridedMatrix, let_next_kernel_start, offset, wait_for_previous_kernel
 from ..tiles import store_tile
 from .epilogue import OptionalVector, load_bias, normalize
 from .placement import locate, pick, pick_descriptor, pick_fields
@@ -151,7 +151,7 @@ def _consume(
             next_turn = turns.index(1 - GROUP) if TAKE_TURNS else None
             top, bottom = _multiply(ring, index * STEPS, top, next_turn, STEPS, TOP, ROWS)
         else:
-            scale = Matrix(*pick_fields(which, finishing.scales))
+            scale = StridedMatrix(*pick_fields(which, finishing.scales))
             first_scale = scale.pointer + offset(column // BLOCK, scale.row_stride)
             top, bottom = _multiply_scaled(
                 ring, index * STEPS, top, first_scale, scale.column_stride, STEPS, TOP, ROWS

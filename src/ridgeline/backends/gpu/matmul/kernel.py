@@ -4,11 +4,11 @@ import triton
 import triton.language as tl
 
 from ..fp8 import BLOCK
-from ..launch import Matrix, let_next_kernel_start, load_vector, offset, wait_for_previous_kernel
+from ..launch import StridedMatrix, let_next_kernel_start, load_vector, offset, wait_for_previous_kernel
 from ..tiles import load_rows, load_tile, store_tile
 from .epilogue import OptionalVector, load_bias, normalize
-from .formats import Scales
 from .placement import locate, pick, pick_descriptor, pick_fields
+from .weight_formats import Scales
 
 
 @triton.jit(do_not_specialize=["tokens", "x_height"])
@@ -50,7 +50,7 @@ def multiply_tile(
     if TMA:
         weight = pick_descriptor(which, descriptor_0, descriptor_1, descriptor_2)
     else:
-        weight = Matrix(*pick_fields(which, weights))
+        weight = StridedMatrix(*pick_fields(which, weights))
 
     wait_for_previous_kernel(WAITS)
     if biases is not None:
@@ -62,7 +62,7 @@ def multiply_tile(
         sources = tl.where(readable, sources, 0)
     block_scales = None
     if scales is not None:
-        scale = Matrix(*pick_fields(which, scales))
+        scale = StridedMatrix(*pick_fields(which, scales))
         block = column // BLOCK if BLOCK % SPAN == 0 else tl.minimum(columns, width - 1)[None, :] // BLOCK
         first_scales = scale.pointer + offset(block, scale.row_stride)
         block_scales = Scales(
