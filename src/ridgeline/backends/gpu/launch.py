@@ -35,7 +35,7 @@ class Heads(NamedTuple):
 
 
 def strided(group: Callable[..., Any], tensor: Operand | None) -> Any:
-    """Kernels take a tensor as a named tuple of its pointer and strides, such as `StridedVector` or `StridedMatrix`."""
+    """Kernels take a tensor as a named tuple of its pointer and strides, such as `StridedMatrix`."""
     return None if tensor is None else group(tensor, *tensor.stride())
 
 

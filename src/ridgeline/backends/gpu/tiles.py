@@ -37,7 +37,7 @@ def add_logits(queries, keys, logits):
 
 @triton.jit
 def load_rows(matrix, rows, readable, column, COLUMNS: tl.constexpr, WIDTH: tl.constexpr):
-    """Reads WIDTH columns of these rows of a `StridedMatrix`, zero in unreadable rows and from column COLUMNS on."""
+    """Reads WIDTH columns of these rows, zero in unreadable rows and from column COLUMNS on."""
     across, inside = column + tl.arange(0, WIDTH)[None, :], readable[:, None]
     if COLUMNS % WIDTH != 0:
         inside &= across < COLUMNS
