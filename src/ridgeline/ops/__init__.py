@@ -4,7 +4,7 @@ The names in a folder's `__all__` are exported from here and from `ridgeline`. F
 in the folder's `reference.py` is exported from `ridgeline.reference`.
 """
 
-# ruff: noqa: F403
+# ruff: noqa: F403, F405
 
 import importlib
 import pkgutil
@@ -24,6 +24,6 @@ else:
     _packages = [importlib.import_module(f".{name}", __name__) for name in _folders]
     _exports = {name: getattr(package, name) for package in _packages for name in package.__all__}
     globals().update(_exports)
-    __all__ = sorted(_exports)
+    __all__ = list(_exports)
 
 _eager.resolve_imports(__name__)  # a compiler may be the first to call an op
