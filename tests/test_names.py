@@ -8,19 +8,26 @@ PACKAGE = Path(__file__).resolve().parents[1] / "src" / "ridgeline"
 FILES = [path.relative_to(PACKAGE) for path in sorted(PACKAGE.rglob("*.py"))]
 
 
-def has_twins(path):
-    """Each op, back end and suite names its parts as the others do."""
-    in_a_suite = path.parts[:2] == ("bench", "suites") and len(path.parts) > 3
-    return in_a_suite or path.parts[0] in ("ops", "backends", "reference.py")
+def owner(path):
+    """Each op, back end and suite names its parts as the others do. All other code is one owner's."""
+    depth = {"ops": 2, "backends": 2, "bench": 3 if path.parts[1:2] == ("suites",) else None}.get(
+        path.parts[0]
+    )
+    if path == Path("reference.py"):
+        return path
+    return Path(*path.parts[:depth]) if depth and len(path.parts) > depth else None
 
 
 def clashes(named):
     places = defaultdict(list)
     for name, path in named:
         places[name].append(path)
-    return {
-        name: paths for name, paths in places.items() if len(paths) > 1 and not all(map(has_twins, paths))
-    }
+    return {name: paths for name, paths in places.items() if len(paths) > 1 and not _are_twins(paths)}
+
+
+def _are_twins(paths):
+    owners = set(map(owner, paths))
+    return None not in owners and len(owners) == len(paths)
 
 
 def test_no_two_modules_share_a_name():

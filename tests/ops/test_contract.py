@@ -7,6 +7,7 @@ from unittest.mock import Mock
 import numba
 import pytest
 import torch
+from torch.utils._pytree import tree_map
 
 from ridgeline.backends.cpu.jit import cache
 from support import cases
@@ -79,7 +80,7 @@ def test_zero_tokens_give_empty_outputs(backend, sample):
 def test_outputs_are_not_reused(backend, sample):
     call = sample(20).on(backend)
     first = call.run()
-    kept = [output.clone() for output in first]
+    kept = tree_map(torch.clone, first)
     call.load(sample(20))
     call.check()
     assert same_bits(first, kept)

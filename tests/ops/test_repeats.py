@@ -4,6 +4,7 @@ import weakref
 
 import pytest
 import torch
+from torch.utils._pytree import tree_map
 
 import ridgeline as rl
 from ridgeline.ops import dispatch, merge
@@ -20,7 +21,7 @@ every_op = pytest.mark.parametrize("sample", SAMPLES.values(), ids=SAMPLES)
 def test_a_repeat_reads_and_writes_its_own_tensors(backend, sample, tokens, layout):
     first, second = (sample(tokens).on(backend, layout) for _ in range(2))
     earlier = first.run()
-    kept = [tensor.clone() for tensor in earlier]
+    kept = tree_map(torch.clone, earlier)
     for tensor in first.tensors:
         tensor.zero_()
     with poisoned_allocations():

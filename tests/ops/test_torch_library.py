@@ -238,3 +238,9 @@ def test_a_lazily_negated_view_is_read_as_its_values(backend):
 def test_a_soft_cap_too_large_for_fp32_arithmetic_is_refused(backend):
     with pytest.raises(ValueError, match=r"softcap: .*None"):
         SAMPLES["prefill"](6).on(backend).but(softcap=torch.finfo(torch.float32).max).run()
+
+
+def test_saved_programs_find_the_fp8_scales_by_name():
+    """`torch.export.load` matches a saved call's arguments to the schema by name."""
+    names = [argument.name for argument in torch.ops.ridgeline.fp8_qkv_projection.default._schema.arguments]
+    assert {"q_scale", "k_scale", "v_scale"} <= set(names)

@@ -14,28 +14,32 @@ PEER_ROW_ERROR = 0.25
 PEER_TOTAL_ERROR = 0.05
 CPU_FLOAT64_FLOPS = 100e9
 
+Outputs = Tensor | Iterable[Tensor]
+
+
+def _listed(outputs: Outputs) -> list[Tensor]:
+    return [outputs] if isinstance(outputs, Tensor) else list(outputs)
+
 
 class ExpectedRows:
     """Named outputs, each checked row by row. Peers aren't checked on the one named `ours_only`."""
 
-    def __init__(
-        self, names: Sequence[str], oracle: Iterable[Tensor], plain: Iterable[Tensor], ours_only: str = ""
-    ) -> None:
+    def __init__(self, names: Sequence[str], oracle: Outputs, plain: Outputs, ours_only: str = "") -> None:
         self._ours_only = ours_only
         self._outputs = [
             (name, exact, row_tolerance(exact, rounded), rounded.dtype)
-            for name, exact, rounded in zip(names, oracle, plain, strict=True)
+            for name, exact, rounded in zip(names, _listed(oracle), _listed(plain), strict=True)
         ]
         self.dtype = self._outputs[0][1].dtype
 
-    def check(self, result: Sequence[Tensor]) -> None:
-        for actual, (name, oracle, tolerance, dtype) in zip(result, self._outputs, strict=True):
+    def check(self, result: Outputs) -> None:
+        for actual, (name, oracle, tolerance, dtype) in zip(_listed(result), self._outputs, strict=True):
             check_layout(name, actual, oracle.shape, dtype)
             check_within(name, actual, oracle, tolerance)
 
-    def check_peer(self, result: Sequence[Tensor]) -> None:
+    def check_peer(self, result: Outputs) -> None:
         outputs = [output for output in self._outputs if output[0] != self._ours_only]
-        for actual, (name, oracle, _, dtype) in zip(result[: len(outputs)], outputs, strict=True):
+        for actual, (name, oracle, _, dtype) in zip(_listed(result)[: len(outputs)], outputs, strict=True):
             check_layout(name, actual, oracle.shape, dtype)
             check_within(name, actual, oracle, PEER_ROW_ERROR * row_peak(oracle))
             error = float(torch.dist(actual.to(oracle.dtype), oracle) / oracle.norm())

@@ -5,7 +5,7 @@ then the options. A parameter's annotation says what it becomes:
 
     Tensor                          a tensor
     Written                         a tensor that the op writes to
-    Tensor | a named tuple of them  a tensor for each field: NAME, then NAME_FIELD, which may be None
+    Tensor | a named tuple of them  a tensor for each field, such as `q_weight`, then `q_scale` or None
     bool, int, float, str, dtype    an option
 
 Each may also allow None. A parameter named `out` is none of these: it receives the first output.
@@ -13,6 +13,7 @@ Each may also allow None. A parameter named `out` is none of these: it receives 
 
 import functools
 import inspect
+import linecache
 from collections import namedtuple
 from collections.abc import Callable, Iterator, Sequence
 from types import NoneType, UnionType
@@ -105,7 +106,9 @@ def enclose(_run, _finish, {", ".join(tuples)}):
     return {function.__name__}
 """
         defined: dict[str, Any] = {}
-        exec(compile(source, f"<{self.package}.{function.__name__}>", "exec"), function.__globals__, defined)
+        filename = f"<{self.package}.{function.__name__}>"
+        linecache.cache[filename] = (len(source), None, source.splitlines(True), filename)  # for `inspect`
+        exec(compile(source, filename, "exec"), function.__globals__, defined)
         result = _find_tuple([self._signature.return_annotation])
         finish = as_result if result is None else lambda outputs: result(*outputs)
         public: Any = functools.update_wrapper(defined["enclose"](run, finish, **tuples), function)
@@ -138,4 +141,5 @@ def _flatten(name: str, kinds: tuple[Any, ...]) -> Iterator[_Flat]:
         raise TypeError(f"{name}: expected the annotation of a tensor or of an option, got {kinds}")
     yield _Flat(name, plain[0], NoneType in kinds)
     if fields:
-        yield from (_Flat(f"{name}_{field}", Tensor, True) for field in fields._fields[1:])
+        prefix = name[: name.rfind("_") + 1]
+        yield from (_Flat(prefix + field, Tensor, True) for field in fields._fields[1:])

@@ -184,9 +184,8 @@ def on_rows(fill: Callable[..., Repeat | None], x: Tensor, *others: Any) -> Repe
     """Calls a back end's function with x's leading axes flattened, which back ends don't see."""
     rows = x if x.ndim == 2 else x.flatten(0, -2) if x.ndim > 2 else x[None]
     repeat = fill(rows, *others)
-    return (
-        repeat if rows is x or rows.data_ptr() == x.data_ptr() else None
-    )  # a copy has to be made every time
+    is_copy = rows is not x and rows.data_ptr() != x.data_ptr()
+    return None if is_copy else repeat  # a copy has to be made every time
 
 
 @cache

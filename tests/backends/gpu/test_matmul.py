@@ -5,6 +5,9 @@ import torch
 
 pytest.importorskip("triton")
 
+from ridgeline.backends.gpu.matmul import Projection, multiply
+from ridgeline.backends.gpu.matmul.config import ProductConfig
+from ridgeline.backends.gpu.plan import planned
 from support.gpu_core import project_rows, project_rows_in_fp8
 
 pytestmark = pytest.mark.backends("interpreter", "cuda")
@@ -32,6 +35,18 @@ def test_gathered_rows_may_repeat_and_one_out_of_range_is_zero(backend):
     project_rows(x, rows, [weight], [None], [out])
     assert torch.equal(out[[0, 1, 2, 6]], x[[4, 0, 0, 3]] @ weight.T)
     assert not out[3:6].any()
+
+
+@pytest.mark.parametrize(("splits", "head_dim", "cause"), [(1, 64, "holds a head"), (2, 32, "partial sums")])
+def test_an_epilogue_needs_whole_heads_and_whole_sums(backend, splits, head_dim, cause):
+    @planned
+    def normalize(plan, x, norm_weight, out):
+        config = ProductConfig(64, 32, 32, warps=4, stages=2, splits=splits)
+        multiply(plan, config, x, [Projection(x, out, norm_weight=norm_weight)], head_dim=head_dim)
+
+    x = small_integers(backend, 64, 64)
+    with pytest.raises(ValueError, match=cause):
+        normalize(x, x[0], x.new_empty(splits * 64, 64))
 
 
 def test_gathered_fp8_rows_keep_their_own_scales(backend):

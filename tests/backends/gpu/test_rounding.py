@@ -5,7 +5,7 @@ from support.layouts import same_bits
 
 triton = pytest.importorskip("triton")
 tl = pytest.importorskip("triton.language")
-fp8 = pytest.importorskip("ridgeline.backends.gpu.fp8")
+fp8 = pytest.importorskip("ridgeline.backends.gpu.fp8_rounding")
 
 FP8 = torch.float8_e4m3fn
 

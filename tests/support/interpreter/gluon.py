@@ -192,7 +192,7 @@ def _stand_ins():
 
 GLUON_MODULES = [
     "ridgeline.backends.gpu.hopper.common",
-    "ridgeline.backends.gpu.matmul.hopper",
+    "ridgeline.backends.gpu.matmul.kernel_hopper",
     *(f"ridgeline.ops.{path.parent.name}.gpu_hopper" for path in OPS.glob("*/gpu_hopper.py")),
 ]
 

@@ -47,9 +47,9 @@ def fp8_qkv_projection(
 def _check_projection(args: Arguments) -> None:
     x = args.x
     head_dim = check_input(x, args.head_dim)
-    _check_weight("q", x, args.q_weight, args.q_weight_scale, args.q_bias, head_dim)
-    _check_weight("k", x, args.k_weight, args.k_weight_scale, args.k_bias, head_dim)
-    _check_weight("v", x, args.v_weight, args.v_weight_scale, args.v_bias, head_dim)
+    _check_weight("q", x, args.q_weight, args.q_scale, args.q_bias, head_dim)
+    _check_weight("k", x, args.k_weight, args.k_scale, args.k_bias, head_dim)
+    _check_weight("v", x, args.v_weight, args.v_scale, args.v_bias, head_dim)
     for name, weight in (("q_norm_weight", args.q_norm_weight), ("k_norm_weight", args.k_norm_weight)):
         if weight is not None:
             checks.tensor(name, weight, (x.dtype,), (head_dim,), x.device)
@@ -78,7 +78,7 @@ def _project(backend: ModuleType, args: Arguments, outputs: list[Tensor]) -> Rep
         backend.fp8_qkv_projection,
         args.x,
         (args.q_weight, args.k_weight, args.v_weight),
-        (args.q_weight_scale, args.k_weight_scale, args.v_weight_scale),
+        (args.q_scale, args.k_scale, args.v_scale),
         (args.q_bias, args.k_bias, args.v_bias),
         (args.q_norm_weight, args.k_norm_weight),
         args.head_dim,

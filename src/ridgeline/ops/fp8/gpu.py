@@ -51,7 +51,7 @@ def fp8_qkv_projection(
         config,
         activations.data,
         projections,
-        format="float as fp8" if config.fuse_quantizer else "fp8",
+        format="float-as-fp8" if config.fuse_quantizer else "fp8",
         x_scale=activations.scale,
         head_dim=head_dim,
         eps=eps,

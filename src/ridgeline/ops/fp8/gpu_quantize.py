@@ -11,11 +11,11 @@ import torch
 import triton
 import triton.language as tl
 
-from ...backends.gpu.fp8 import BLOCK, to_fp8
+from ...backends.gpu.fp8_rounding import BLOCK, to_fp8
 from ...backends.gpu.launch import StridedMatrix, cdiv, let_next_kernel_start, offset, strided
 from ...backends.gpu.operand import Operand
 from ...backends.gpu.plan import Plan
-from ...backends.gpu.tiles import load_tile, store_tile
+from ...backends.gpu.tile_math import load_tile, store_tile
 
 TOKENS_PER_PROGRAM = tl.constexpr(32)
 

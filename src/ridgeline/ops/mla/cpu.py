@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from ...backends.cpu.attention.call import NO_WINDOW, Attention
-from ...backends.cpu.attention.core import prepare
+from ...backends.cpu.attention.prepare import prepare
 from ...backends.cpu.jit.structs import ABSENT, FP32, KINDS, View, view, view_of
 
 # The views that the op's tensors and outputs fill. `ckv_cache` fills two, and only one table is given.

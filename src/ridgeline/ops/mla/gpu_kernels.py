@@ -8,7 +8,7 @@ import triton.language as tl
 from ...backends.gpu import softmax
 from ...backends.gpu.launch import let_next_kernel_start, offset, prefetch, wait_for_previous_kernel
 from ...backends.gpu.paging import find_slots, flag_bad_pages, slot_offsets
-from ...backends.gpu.tiles import add_logits, dot
+from ...backends.gpu.tile_math import add_logits, dot
 from .gpu_chunks import (
     VARYING,
     Requests,

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from ...backends.cpu.attention.call import NO_WINDOW, Attention
-from ...backends.cpu.attention.core import prepare
+from ...backends.cpu.attention.prepare import prepare
 from ...backends.cpu.jit.structs import ABSENT, FP32, view, view_of
 
 # The view that each of the op's tensors and outputs fills.

@@ -16,7 +16,7 @@ from ...backends.gpu.launch import (
     wait_for_previous_kernel,
 )
 from ...backends.gpu.paging import find_slots, flag_bad_pages, slot_offsets
-from ...backends.gpu.tiles import add_logits, dot
+from ...backends.gpu.tile_math import add_logits, dot
 from .gpu_requests import (
     VARYING,
     Requests,

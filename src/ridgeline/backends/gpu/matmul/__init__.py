@@ -52,6 +52,10 @@ def multiply(
     gpu, weight_format = plan.gpu, FORMATS[format]
     tokens = x.shape[0] if x_rows is None else x_rows.shape[0]
     weights, outs, scales, biases, norm_weights = zip(*projections, strict=True)
+    if head_dim > config.block_n:
+        raise ValueError(f"expected a tile that holds a head of {head_dim}, got {config.block_n} columns")
+    if config.splits > 1 and any(biases + norm_weights):
+        raise ValueError(f"expected no bias or norm on partial sums, got them with {config.splits} splits")
     tiling = _tile(config, weights, head_dim)
     tiles = cdiv(tokens, config.block_m) * tiling.tiles_across * config.splits
     tma = config.tma and x_rows is None and len(weights) <= len(DESCRIPTORS) and fits_tma(gpu, x, *weights)
@@ -76,10 +80,10 @@ def multiply(
     suits_gluon &= all(vector.strides == (1,) for vector in (*biases, *norm_weights) if vector)
     if config.hopper and suits_gluon and not arithmetic.exact:
         from ..hopper.common import describe
-        from . import hopper
+        from . import kernel_hopper
 
         plan.launch(
-            hopper.multiply_tiles,
+            kernel_hopper.multiply_tiles,
             (min(tiles, gpu.multiprocessors),),
             **_descriptors(describe, config, x, weights),
             x_scale=x_scale and describe(x_scale.as_strided([x_scale.numel()], [1]), config.block_m),

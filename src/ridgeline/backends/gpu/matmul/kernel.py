@@ -3,9 +3,9 @@
 import triton
 import triton.language as tl
 
-from ..fp8 import BLOCK
+from ..fp8_rounding import BLOCK
 from ..launch import StridedMatrix, let_next_kernel_start, load_vector, offset, wait_for_previous_kernel
-from ..tiles import load_rows, load_tile, store_tile
+from ..tile_math import load_rows, load_tile, store_tile
 from .epilogue import OptionalVector, load_bias, normalize
 from .placement import locate, pick, pick_descriptor, pick_fields
 from .weight_formats import Scales

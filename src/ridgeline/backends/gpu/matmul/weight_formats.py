@@ -5,9 +5,9 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
-from ..fp8 import to_fp8
+from ..fp8_rounding import to_fp8
 from ..launch import offset, synchronize_warps
-from ..tiles import dot
+from ..tile_math import dot
 
 
 class Scales(NamedTuple):
@@ -65,5 +65,5 @@ class WeightFormat(NamedTuple):
 FORMATS = {
     "float": WeightFormat(_add_floats, has_fp8_x=False),
     "fp8": WeightFormat(_add_fp8, has_fp8_x=True),
-    "float as fp8": WeightFormat(_add_floats_as_fp8, has_fp8_x=True),
+    "float-as-fp8": WeightFormat(_add_floats_as_fp8, has_fp8_x=True),
 }

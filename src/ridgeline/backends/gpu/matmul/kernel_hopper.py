@@ -7,7 +7,7 @@ each tile's rows, or take turns at whole tiles so that one's epilogue hides behi
 from typing import Any, NamedTuple
 
 from ...._eager import resolve_imports
-from ..fp8 import BLOCK
+from ..fp8_rounding import BLOCK
 from ..hopper.common import (
     accumulator_layout,
     across,
@@ -24,12 +24,12 @@ from ..hopper.common import (
     warpgroup_mma_wait,
 )
 from ..launch import StridedMatrix, let_next_kernel_start, offset, wait_for_previous_kernel
-from ..tiles import store_tile
+from ..tile_math import store_tile
 from .epilogue import OptionalVector, load_bias, normalize
 from .placement import locate, pick, pick_descriptor, pick_fields
 
 
-class Ring(NamedTuple):
+class OperandRing(NamedTuple):
     """Slots in shared memory, and the barriers that tell when each is full and when it is empty again."""
 
     x: Any
@@ -83,7 +83,7 @@ def multiply_tiles(
     fence_async_shared()
     wait_for_previous_kernel(WAITS)
 
-    ring = Ring(x_slots, weight_slots, scale_slots, full, empty)
+    ring = OperandRing(x_slots, weight_slots, scale_slots, full, empty)
     finishing = Finishing(scales, biases, norm_weights, outs, eps)
     gl.warp_specialize(
         [

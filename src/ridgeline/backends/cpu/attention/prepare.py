@@ -19,8 +19,8 @@ from .call import (
     AttentionJob,
     Summary,
 )
+from .query_tiles import attend_tiles
 from .schedule import schedule
-from .tasks import attend_tiles
 
 _read_summary = layout(Summary).unpack_from
 
