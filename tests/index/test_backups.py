@@ -1,8 +1,10 @@
 """Backups and exports: whole, sound, and never in the place of something better."""
 
+import os
 import signal
 import sqlite3
 from contextlib import closing
+from itertools import count
 
 import pytest
 
@@ -100,6 +102,55 @@ def test_a_copy_never_replaces_an_index(index, other, command):
         assert "the index itself" in index.error(command, "-o", path)
     assert "would destroy" in index.error(command, "-o", other.db)
     assert len(other.runs()) == 1
+
+
+@both
+@pytest.mark.parametrize("kind", ["restored", "foreign", "newer backup", "log"])
+def test_a_copy_never_replaces_another_database(index, other, command, kind):
+    index.add(trace())
+    path = other.db
+    if kind == "restored":
+        index("backup", "-o", backup := index.db.with_name("backup"))
+        other("restore", backup)
+    elif kind == "foreign":
+        sql(other, "CREATE TABLE mine (x)")
+    elif kind == "newer backup":
+        index("backup", "-o", path)
+        sql(other, "PRAGMA user_version = 99")
+    else:
+        other.add(trace(1))
+        add_only_to_the_log(other, trace(2))
+        path = path.with_name(f"{path.name}-wal")
+    before = path.read_bytes()
+    assert "would destroy" in index.error(command, "-o", path)
+    assert path.read_bytes() == before
+
+
+@pytest.mark.parametrize("error", [OSError(28, "No space left"), KeyboardInterrupt()])
+@pytest.mark.parametrize(("call", "turn"), [("fsync", 1), *(("replace", turn) for turn in (1, 2, 3, 4))])
+def test_a_failed_restore_leaves_the_index_with_its_log(index, monkeypatch, call, turn, error):
+    def failing(*args):
+        if next(turns) == turn:
+            raise error
+        real(*args)
+
+    index.add(trace(1))
+    index("backup", "-o", backup := index.db.with_name("backup"))
+    add_only_to_the_log(index, trace(2))
+    before, real, turns = set(backup.parent.iterdir()), getattr(os, call), count(1)
+    monkeypatch.setattr(os, call, failing)
+    index("restore", backup, code=2 if isinstance(error, OSError) else 130)
+    assert set(backup.parent.iterdir()) == before
+    assert len(index.runs()) == 2
+
+
+def test_copies_need_no_psutil(index):
+    index.add(trace())
+    code = "import sys; sys.modules['psutil'] = None; from ridgeline.cli import app; app(sys.argv[1:])"
+    backup = index.db.with_name("backup")
+    for args in (["backup", "-o", backup], ["export", "-o", backup.with_name("export")], ["restore", backup]):
+        result = python(code, "index", *args, "--db", index.db)
+        assert result.returncode == 0, result.stderr
 
 
 def test_an_export_never_replaces_a_backup_which_holds_more(index):

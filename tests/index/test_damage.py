@@ -63,14 +63,63 @@ def flip(index, table, column):
 
 
 @pytest.mark.parametrize("table", schema.ORIGINAL_TABLES)
-def test_a_damaged_record_is_never_copied_or_built_on(index, sound, table):
+def test_a_damaged_record_is_never_copied_and_a_rebuild_sets_it_aside(index, sound, table):
     backup = index.file("last")
     for column in schema.columns()[table]:
         shutil.copy(sound.db, index.db)
         flip(index, table, column)
-        for args in (["export", "-o", backup], ["backup", "-o", backup], ["check"], ["rebuild"]):
+        for args in (["export", "-o", backup], ["backup", "-o", backup], ["check"]):
             assert f"{index.db} is damaged" in index.error(*args)
+        damaged, kept = sql(index, f"SELECT * FROM {table}"), Index(index.db.with_name("index.db.damaged-1"))
+        assert f"kept in {kept.db}:" in index("rebuild").stderr
+        assert sql(kept, f"SELECT * FROM {table}") == damaged
+        kept.db.unlink()
+        assert f"is sound: {len(index.runs())} run" in index("check").stdout
+        assert len(index.runs()) == 4 or table == "manifests"
+        index("export", "-o", "-")
     assert backup.read_text() == "last"
+
+
+@pytest.mark.parametrize(
+    "kind", ["Operation", "Workload", "Implementation", "Protocol", "Environment", "Run"]
+)
+def test_a_damaged_manifest_takes_only_the_runs_that_need_it_and_an_import_mends_it(index, sound, kind):
+    sound("export", "-o", export := index.db.with_name("export"))
+    [(digest,)] = sql(
+        index, f"SELECT digest FROM manifests WHERE kind LIKE '%{kind}%' ORDER BY rowid LIMIT 1"
+    )
+    sql(index, f"UPDATE manifests SET body = CAST(x'ff' AS TEXT) WHERE digest = '{digest}'")
+    said = index("rebuild").stderr
+    assert f"({digest[7:19]}) is damaged" in said
+    lost = sound.runs().keys() - index.runs().keys()
+    assert len(lost) == {"Protocol": 2, "Environment": 2, "Run": 1}.get(kind, 0)
+    assert all(run[7:19] in said for run in lost)
+    assert f"is sound: {4 - len(lost)} runs" in index("check").stdout
+    assert all(index.json("show", run) for run in index.runs())
+    index("backup", "-o", index.db.with_name("backup"))
+    index("export", "-o", "-")
+    index("import", export)
+    assert answers(index, sound.runs()) == answers(sound, sound.runs())
+
+
+def test_a_note_whose_key_changed_on_disk_is_set_aside_and_nothing_else(index, sound):
+    [(note,)] = sql(index, "SELECT id FROM notes")
+    row = f"{note}sha256:".encode()
+    index.db.write_bytes(index.db.read_bytes().replace(row, b"z" + row[1:]))
+    assert f"issue z{note[1:]} on run" in index("rebuild").stderr
+    assert (index.runs(), sql(index, "SELECT * FROM notes")) == (sound.runs(), [])
+    assert index("rebuild").stderr == ""
+    assert [file.name for file in index.db.parent.iterdir() if file != index.db] == ["index.db.damaged-1"]
+
+
+def test_nothing_is_set_aside_unless_it_can_be_kept(index, monkeypatch):
+    def full(descriptor):
+        raise OSError(28, "No space left")
+
+    flip(index, "notes", "body")
+    monkeypatch.setattr("os.fsync", full)
+    assert "No space left" in index.error("rebuild")
+    assert len(sql(index, "SELECT * FROM notes")) == 1
 
 
 @pytest.mark.parametrize("table", schema.DERIVED_TABLES)

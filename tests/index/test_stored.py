@@ -104,6 +104,7 @@ def test_a_stored_index_opens(index, file):
 def test_version_1_is_upgraded_with_nothing_changed(index, other):
     unpack(STORED / "index-1.db.zst", index)
     before = sql(index, "SELECT * FROM runs")
+    assert "Set aside" not in index("runs").stderr
     assert index.export()[1:] == exported(STORED / "export-1.jsonl.zst")
     assert [row[:-1] for row in sql(index, "SELECT * FROM runs")] == before
     other.add(trace())
@@ -119,12 +120,65 @@ def test_an_upgrade_mends_what_version_1_derived_wrongly(index):
     assert sql(index, "SELECT slug FROM sources") == [("ridgeline",)]
 
 
-def test_an_upgrade_that_meets_a_damaged_record_changes_nothing(index):
+def dump(index):
+    with closing(sqlite3.connect(index.db)) as db:
+        db.text_factory = lambda data: data.decode(errors="replace")
+        return list(db.iterdump()), db.execute("PRAGMA user_version").fetchone()
+
+
+def test_an_upgrade_keeps_version_1_beside_it_once(index):
     unpack(STORED / "index-1.db.zst", index)
-    sql(index, "UPDATE manifests SET body = replace(body, 'passed', 'pasted')")
+    index.db.chmod(0o600)
+    before, kept = dump(index), Index(index.db.with_name("index.db.v1-1"))
+    assert f"kept as {kept.db}" in index("retract", "0" * 12, "--reason", "no such run", code=2).stderr
+    assert index("runs").stderr == ""
+    assert set(index.db.parent.iterdir()) == {index.db, kept.db}
+    assert (dump(kept), kept.db.stat().st_mode & 0o777) == (before, 0o600)
+    assert "would destroy" in index.error("backup", "-o", kept.db)
+
+
+def test_checking_and_copying_leave_version_1_as_it_is(index, other):
+    unpack(STORED / "index-1.db.zst", index)
     before = index.db.read_bytes()
-    assert "is damaged" in index.error("runs")
-    assert index.db.read_bytes() == before
+    for args in (["check"], ["export", "-o", "-"], ["backup", "-o", other.db], ["backup", "-o", other.db]):
+        index(*args)
+    assert (index.db.read_bytes(), set(index.db.parent.iterdir())) == (before, {index.db, other.db})
+    assert dump(other) == dump(index)
+
+
+@pytest.mark.parametrize(
+    ("damage", "lost"),
+    [
+        ("manifests SET body = replace(body, 'passed', 'pasted') WHERE digest = {k20}", 1),
+        ("manifests SET extra = CAST(x'ff' AS TEXT) WHERE digest = {k20}", 1),
+        ("runs SET published = 'x' WHERE digest = {k20}", 1),
+        ("notes SET body = replace(body, 'text', 'tdxt')", 0),
+        ("projects SET body = replace(body, 'spec', 'spek')", 0),
+        ("sources SET body = substr(body, 2)", 0),
+        ("artifacts SET body = replace(body, '8000', '8001')", 0),
+        ("corrections SET at = 'x' WHERE action = 'retract'", 0),
+    ],
+)
+def test_an_upgrade_sets_damaged_records_aside_and_keeps_the_rest(index, other, damage, lost):
+    unpack(STORED / "index-1.db.zst", index)
+    [(runs,)] = sql(index, "SELECT count(*) FROM runs")
+    sql(
+        index, "UPDATE " + damage.format(k20="(SELECT successor FROM corrections WHERE action = 'supersede')")
+    )
+    before = dump(index)
+    assert "is damaged" in index.error("check")
+    for command in ("export", "backup"):
+        copy = index.db.with_name(command)
+        assert "is damaged" in index(command, "-o", copy).stderr
+        assert "ridgeline index rebuild" in index.error(command, "-o", copy)  # which may hold more
+    assert dump(index) == before
+
+    assert "is damaged" in index("runs").stderr
+    assert dump(Index(index.db.with_name("index.db.v1-1"))) == before
+    assert f"is sound: {runs - lost} runs" in index("check").stdout
+    assert index.json("runs", "implementation:k25")[0]["exclusions"] == ["SUPERSEDED"]
+    other("restore", copy)
+    assert other.export() == index.export()
 
 
 def test_an_earlier_index_is_left_as_it_was_if_read_only_or_restored_from(index, other, monkeypatch):

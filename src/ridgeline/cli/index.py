@@ -178,8 +178,9 @@ def export(
 
         _pause_collector(context)
         backups.check_destination(output, store.existing(db), exporting=True)
-        with store.reading(db) as connection:
-            if str(output) in ("-", "/dev/stdout"):  # which may be a file, opened to append
+        printing = str(output) in ("-", "/dev/stdout")  # which may be a file, opened to append
+        with store.reading(db, untouched=True, whole=not printing and output.is_file()) as connection:
+            if printing:
                 written = export_writer.send(connection, sys.stdout.buffer, compress=False)
                 sys.stdout.flush()
             else:
@@ -202,8 +203,7 @@ def backup(
         from ..index import backups, display, store
 
         backups.check_destination(output, store.existing(db), exporting=False)
-        with store.reading(db) as connection:
-            written = backups.back_up(connection, output)
+        written = backups.back_up(store.location(db), output)
         print(f"Backed up {display.counted(written, 'runs')} to {output}.")
 
 
@@ -230,21 +230,23 @@ def check(context: typer.Context, db: Db = None) -> None:
         from ..index import display, find, repair, store
 
         _pause_collector(context)
-        with store.reading(store.existing(db)) as connection:
+        with store.reading(store.existing(db), untouched=True, whole=True) as connection:
             repair.check(connection)
             print(f"The index is sound: {display.counted(find.count(connection), 'runs')}.")
 
 
 @app.command()
 def rebuild(context: typer.Context, db: Db = None) -> None:
-    """Derive the lists, ranks and search terms afresh from the records."""
+    """Set damaged records aside, and derive the lists, ranks and search terms afresh from the rest."""
     with _errors():
         from ..index import repair, store
 
         _pause_collector(context)
-        with store.writing(store.existing(db)) as connection:
-            repair.rebuild(connection)
+        with store.writing(index := store.existing(db)) as connection:
+            set_aside = repair.mend(connection)
             repair.verify(connection)
+            kept = store.keep(index, "damaged") if set_aside else index
+        store.report(set_aside, kept)
         print("Rebuilt the lists, ranks and search terms.")
 
 

@@ -1,15 +1,15 @@
 """Whole copies of an index, and the rules for what a copy or an export may replace."""
 
-import sqlite3
-from contextlib import closing
-from itertools import count
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
 from pathlib import Path
 
-from . import find, repair, schema
+from . import find, repair, schema, store
 from .schema import Db
 from .staging import replacing
 
-_FILES = ("", "-wal", "-shm")  # endings of an index's own file, its write-ahead log and that log's index
+_DATABASE = b"SQLite format 3\0"
+_LOGS = (b"\x37\x7f\x06\x82", b"\x37\x7f\x06\x83", b"\xd9\xd5\x05\xf9")  # write-ahead, and rollback
 
 
 def check_destination(path: Path, index: Path, *, exporting: bool) -> None:
@@ -17,17 +17,23 @@ def check_destination(path: Path, index: Path, *, exporting: bool) -> None:
 
     Call it before opening the index: closing any handle on a file drops the process's locks on it.
     """
-    own = {Path(f"{index.resolve()}{ending}") for ending in _FILES}
+    own = {Path(f"{index.resolve()}{ending}") for ending in store.FILES}
     if path.resolve() in own or (path.exists() and path.samefile(index)):
         raise ValueError(f"{path} is the index itself")
     if path.is_file():
         with path.open("rb") as file:
-            header = file.read(19)
-        # A backup is a database too, but only one that is written to is in write-ahead mode.
-        if header.startswith(b"SQLite format 3\0") and (exporting or header[18:] == b"\2"):
+            header = file.read(100)
+        if header.startswith((_DATABASE, *_LOGS)) and (exporting or not _is_backup(header)):
             raise ValueError(f"{path} is a database that this would destroy; choose another name")
     elif not exporting and (path.exists() or str(path) == "-"):
         raise ValueError(f"a backup must go to a regular file, not {path}")
+
+
+def _is_backup(header: bytes) -> bool:
+    """Ours, not from a later release, and not in write-ahead mode, as every index is."""
+    version, application = int.from_bytes(header[60:64]), int.from_bytes(header[68:72])
+    ours = application == schema.APPLICATION_ID and version <= schema.SCHEMA_VERSION
+    return header.startswith(_DATABASE) and ours and header[18:20] == b"\1\1"
 
 
 def require_runs(db: Db) -> int:
@@ -37,11 +43,15 @@ def require_runs(db: Db) -> int:
     return runs
 
 
-def back_up(db: Db, path: Path) -> int:
-    """A snapshot in one file, with what is still in the write-ahead log. Returns its number of runs."""
-    runs = require_runs(db)
-    with replacing(path) as staged:
-        _copy(db, staged)
+def back_up(index: Path, path: Path) -> int:
+    """A snapshot in one file, of the index's own version and with what is still in the write-ahead log.
+
+    Returns its number of runs.
+    """
+    with store.as_stored(index) as db, store.current(db, index, whole=path.exists()) as current:
+        runs = require_runs(current)
+        with replacing(path) as staged, _copy(db, staged, "DELETE") as copy:
+            _verify(copy if current is db else current)
     return runs
 
 
@@ -49,23 +59,22 @@ def restore(backup: Db, index: Path) -> Path | None:
     """Make the index a copy of the backup. What was there is renamed, not deleted; returns its new name."""
     require_runs(backup)
     index = index.resolve()
-    names = (Path(f"{index}.replaced-{number}") for number in count(1))
-    kept = next(name for name in names if not name.exists()) if index.exists() else None
-    with replacing(index) as staged:
-        _copy(backup, staged)
-        for ending in _FILES:  # SQLite would apply a log that stayed behind to the new file
-            if (file := Path(f"{index}{ending}")).exists():
-                file.rename(f"{kept}{ending}") if kept else file.unlink()
-    return kept
+    kept, existed = store.unused_name(index, "replaced"), index.exists()
+    # The logs go too: SQLite would apply one that stayed behind to the new file.
+    aside = {Path(f"{index}{ending}"): Path(f"{kept}{ending}") for ending in store.FILES}
+    with replacing(index, aside) as staged, _copy(backup, staged, "WAL") as copy:
+        _verify(copy)
+    return kept if existed else None
 
 
-def _copy(db: Db, path: Path) -> None:
-    """A damaged index is refused, so that it never replaces a sound one."""
+@contextmanager
+def _copy(db: Db, path: Path, journal: str) -> Iterator[Db]:
     with closing(schema.connect(path)) as copy:
-        try:
-            db.backup(copy)
-            copy.execute("PRAGMA journal_mode = DELETE")
-        except sqlite3.OperationalError as error:  # such as a full disk
-            raise OSError(None, str(error)) from None
-        repair.verify(copy)
-        repair.verify_search(copy)
+        schema.copy(db, copy, journal)
+        yield copy
+
+
+def _verify(copy: Db) -> None:
+    """A damaged index is refused, so that it never replaces a sound one."""
+    repair.verify(copy)
+    repair.verify_search(copy)

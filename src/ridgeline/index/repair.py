@@ -6,7 +6,7 @@ from contextlib import closing
 from itertools import zip_longest
 from typing import Any
 
-from . import listing, ranking, schema
+from . import listing, ranking, salvage, schema
 from .ingest import list_run
 from .lookup import intact, load, load_body
 from .schema import DERIVED_TABLES, ORIGINAL_TABLES, Db, checked
@@ -35,6 +35,15 @@ def check(db: Db) -> None:
         rebuild(copy)
         if any(stored != fresh for stored, fresh in zip_longest(_derived(db), _derived(copy))):
             raise sqlite3.DatabaseError("its lists or ranks don't follow from its records")
+
+
+def mend(db: Db) -> list[str]:
+    """Takes out damaged records and rebuilds. Returns a line for each; the caller must keep a copy."""
+    db.execute("PRAGMA defer_foreign_keys = ON")
+    db.execute("REINDEX")  # SQLite can't delete a row that its indexes have lost
+    set_aside = salvage.set_aside(db)
+    rebuild(db)
+    return set_aside
 
 
 def rebuild(db: Db) -> None:

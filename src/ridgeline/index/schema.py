@@ -36,6 +36,15 @@ def in_memory(db: Db) -> Db:
     return copy
 
 
+def copy(db: Db, target: Db, journal: str) -> None:
+    """Page by page, so with any damage. The copy gets this journal mode."""
+    try:
+        db.backup(target)
+        target.execute(f"PRAGMA journal_mode = {journal}")
+    except sqlite3.OperationalError as error:  # such as a full disk
+        raise OSError(None, str(error)) from None
+
+
 def create(db: Db) -> None:
     """Whichever tables and indexes are missing."""
     # Statement by statement: `executescript` would commit first.

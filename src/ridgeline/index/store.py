@@ -3,16 +3,20 @@
 import os
 import re
 import sqlite3
+import sys
 import time
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from functools import lru_cache
+from itertools import count
 from pathlib import Path
 
 from . import schema
 from .schema import APPLICATION_ID, SCHEMA_VERSION, Db
+from .staging import replacing
 
 WAIT_S = 600  # for another writer
+FILES = ("", "-wal", "-shm", "-journal")  # endings of an index's own file and of SQLite's beside it
 _NEEDS = "3.25 or later, with FTS5 and JSON"
 
 
@@ -41,10 +45,11 @@ def is_read_only(path: Path) -> bool:
 
 
 @contextmanager
-def reading(path: Path | None = None, *, untouched: bool = False) -> Iterator[Db]:
+def reading(path: Path | None = None, *, untouched: bool = False, whole: bool = False) -> Iterator[Db]:
     """An index that doesn't exist yet reads as an empty one, and is not created.
 
-    One from an earlier release is upgraded: in memory if it is read-only or to stay `untouched`.
+    One from an earlier release is upgraded: in memory if it is read-only or to stay `untouched`. With
+    `whole`, an upgrade in memory refuses damaged records instead of leaving them out.
     """
     path, version = location(path), 0
     with _explained(path):
@@ -59,7 +64,7 @@ def reading(path: Path | None = None, *, untouched: bool = False) -> Iterator[Db
                 yield db
         elif untouched or is_read_only(path):
             changed = tuple(file.stat().st_mtime_ns for file in (path, _log(path)) if file.exists())
-            with closing(schema.in_memory(_upgraded(path, changed))) as db:
+            with closing(schema.in_memory(_last_upgraded(path, changed, whole))) as db:
                 yield db
         else:
             with writing(path):
@@ -83,29 +88,90 @@ def writing(path: Path | None = None) -> Iterator[Db]:
             db.execute("PRAGMA foreign_keys = ON")
             db.execute(schema.LARGE_CACHE)
             _take_turn(db)
-            _make_current(db, path)
+            if 0 < _version(db, path) < SCHEMA_VERSION:
+                _upgrade_in_place(db, path)
+                _take_turn(db)
+            if not _version(db, path):
+                schema.create(db)
+            schema.keep_checksums(db)
             yield db
             db.execute("COMMIT")
 
 
-def _make_current(db: Db, path: Path) -> None:
-    if not (version := _version(db, path)):
-        schema.create(db)
-    elif version < SCHEMA_VERSION:
-        from .upgrades import upgrade  # slow to import, and rarely needed
+@contextmanager
+def as_stored(path: Path) -> Iterator[Db]:
+    """To read an index of any version, without upgrading it."""
+    with _explained(path), _reader(path) as db:
+        yield db
 
-        upgrade(db, version)
-    schema.keep_checksums(db)
+
+@contextmanager
+def current(db: Db, path: Path, *, whole: bool) -> Iterator[Db]:
+    """What `as_stored` gave, or else a copy in memory with today's schema."""
+    if _version(db, path) == SCHEMA_VERSION:
+        yield db
+    else:
+        with closing(_upgraded(db, path, whole)) as copy:
+            yield copy
+
+
+def unused_name(path: Path, label: str) -> Path:
+    """Such as `index.db.replaced-1`."""
+    names = (f"{path.resolve()}.{label}-{number}" for number in count(1))
+    return Path(next(name for name in names if not any(os.path.lexists(name + end) for end in FILES)))
+
+
+def keep(path: Path, label: str) -> Path:
+    """Copy the index beside itself, as it was before the caller's open transaction. Returns the copy."""
+    kept = unused_name(path, label)
+    with _reader(path) as db, replacing(kept) as staged, closing(schema.connect(staged)) as copy:
+        _version(db, path)  # takes the lock, for which a copy would wait without end
+        staged.chmod(path.stat().st_mode)
+        schema.copy(db, copy, "WAL")
+    return kept
+
+
+def report(set_aside: list[str], kept: Path) -> None:
+    if set_aside:
+        print(f"Set aside, and kept in {kept}:", *set_aside, sep="\n  ", file=sys.stderr)
+
+
+def _upgrade_in_place(db: Db, path: Path) -> None:
+    """Commits, so that a write that then fails doesn't leave another copy each time."""
+    from .upgrades import upgrade  # slow to import, and rarely needed
+
+    version = _version(db, path)
+    set_aside = upgrade(db, version)
+    kept = keep(path, f"v{version}")
+    db.execute("COMMIT")
+    print(
+        f"Upgraded the index to version {SCHEMA_VERSION}. Version {version} is kept as {kept}.",
+        file=sys.stderr,
+    )
+    report(set_aside, kept)
+
+
+def _upgraded(db: Db, path: Path, whole: bool) -> Db:
+    from .upgrades import upgrade
+
+    version, copy = _version(db, path), schema.in_memory(db)
+    if not version:
+        schema.create(copy)
+        return copy
+    copy.execute("BEGIN")
+    set_aside = upgrade(copy, version)
+    copy.execute("COMMIT")
+    if set_aside and whole:
+        copy.close()
+        raise sqlite3.DatabaseError(set_aside[0])
+    report(set_aside, path)
+    return copy
 
 
 @lru_cache(maxsize=1)  # a server would otherwise do it for every request
-def _upgraded(path: Path, changed: tuple[int, ...]) -> Db:
+def _last_upgraded(path: Path, changed: tuple[int, ...], whole: bool) -> Db:
     with _reader(path) as db:
-        copy = schema.in_memory(db)
-    copy.execute("BEGIN")
-    _make_current(copy, path)
-    copy.execute("COMMIT")
-    return copy
+        return _upgraded(db, path, whole)
 
 
 def _log(path: Path) -> Path:
