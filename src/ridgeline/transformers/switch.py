@@ -9,7 +9,7 @@ from transformers import PreTrainedModel
 from ..ops.dispatch import BACKENDS
 from ..ops.prefill import HEAD_DIMS
 from .attention_function import NAME
-from .configs import unshare
+from .configs import choose_attention
 from .modules import REPLACED, SUBCLASSES, Accelerated, DeepseekV3Attention
 from .patches import is_trusted
 from .report import Report
@@ -73,10 +73,8 @@ def _switch_attention(model: nn.Module, report: Report) -> None:
             switching += [owner, *layers.values()]  # a copied layer has a configuration of its own
         for name, reason in reasons.items():
             report.add("attention", name, reason or (blocker and f"it shares its mask with {blocker}"))
-    if any(module.config._attn_implementation != NAME for module in switching):
-        unshare(model)
-        for module in switching:
-            module.config._attn_implementation = {"": NAME}  # a bare name would switch the models inside too
+    if configs := [module.config for module in switching if module.config._attn_implementation != NAME]:
+        choose_attention(model, configs)
 
 
 def _attention_obstacle(layer: Any) -> str | None:
