@@ -15,6 +15,7 @@ from ..ops.dispatch import BACKENDS
 from ..ops.prefill import HEAD_DIMS
 from .layout import Layout, additive, keep_apart, whole_rows
 from .overlay import Overlay
+from .patches import is_intercepted
 
 NAME = "ridgeline"
 # Room for a run of guessed tokens. A GPU compiles `mla_decode` anew for each number of queries.
@@ -71,7 +72,7 @@ def attend(
     device, wants_weights = query.device.type, options.get("output_attentions", False)
     fits = (
         isinstance(mask, Layout)
-        and not (dropout or wants_weights or is_training(module))
+        and not (dropout or wants_weights or is_training(module) or is_intercepted())
         and query.dtype in FLOATS
         and device in BACKENDS
     )
@@ -115,7 +116,9 @@ def _complete_mask(
         causal = getattr(module, "is_causal", True) if causal is None else causal
         window = options.get("sliding_window") if causal else None
         window_left = None if window is None else window - 1
-        mask = whole_rows(batch, q_length, kv_length, kv_length, window_left, bool(causal), device)
+        # As in `sdpa`, whose masks are None for a prompt at the start of a longer static cache.
+        end = q_length if causal and 1 < q_length < kv_length else kv_length
+        mask = whole_rows(batch, q_length, kv_length, end, window_left, bool(causal), device)
     if isinstance(mask, Layout):
         # The mask is sized by one layer's cache. Another's differs once a cache is cut or a layer removed.
         if mask.kv_length != kv_length and mask.keeps_every_key():

@@ -27,12 +27,12 @@ from ..ops.mla import LATENT_WIDTHS, MAX_HEADS, ROPE_WIDTHS
 from ..ops.routing import MAX_EXPERTS
 from .attention_function import NAME, is_training
 from .overlay import Overlay
-from .patches import is_call_patched, is_patched, is_trusted
+from .patches import is_call_patched, is_intercepted, is_patched, is_trusted
 
 REPLACED = "its forward has been replaced"
 PROJECTIONS = ("q_proj", "k_proj", "v_proj")
 # Any other subclass may be quantised or sharded. torch.export traces with fake tensors.
-PLAIN_WEIGHTS = (nn.Parameter, Tensor, FakeTensor)
+PLAIN_TENSORS = (nn.Parameter, Tensor, FakeTensor)
 
 
 class Accelerated(nn.Module):
@@ -62,7 +62,9 @@ class Accelerated(nn.Module):
         applies = (
             device in BACKENDS
             and hidden_states.dtype in FLOATS
-            and not (torch.is_autocast_enabled(device) or is_training(self) or self.obstacle(self))
+            and type(hidden_states) in PLAIN_TENSORS
+            and not (torch.is_autocast_enabled(device) or is_training(self) or is_intercepted())
+            and not self.obstacle(self)
         )
         layer = self.overlay(hidden_states) if applies else self
         return self.stock.forward(layer, hidden_states, *args, **kwargs)
@@ -169,11 +171,11 @@ def _why_not_read(module: Any, kind: type) -> str | None:
     if hooks._global_forward_hooks or hooks._global_forward_pre_hooks:
         return "is under a global forward hook"
     weight = module._parameters.get("weight")
-    if type(weight) not in PLAIN_WEIGHTS:
+    if type(weight) not in PLAIN_TENSORS:
         return f"has a weight of type {type(weight).__name__}"
     if kind is nn.Linear:
         bias = module._parameters.get("bias", False)
-        if bias is not None and type(bias) not in PLAIN_WEIGHTS:
+        if bias is not None and type(bias) not in PLAIN_TENSORS:
             return "has a bias that is not a plain parameter"
     return None if weight.dtype in FLOATS else f"has a weight in {weight.dtype}"
 
