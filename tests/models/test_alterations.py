@@ -2,12 +2,17 @@
 
 import copy
 import functools
+import gc
 import os
+import pickle
 import subprocess
 import sys
+import weakref
 
 import pytest
 import torch
+from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode
 
 transformers = pytest.importorskip("transformers")
 
@@ -43,6 +48,8 @@ def doubled(function):
     [
         ("llama", torch.nn.Linear, "forward"),
         ("llama", torch.nn.Linear, "__call__"),
+        ("llama", torch.nn.Linear, "_call_impl"),
+        ("deepseek_v3", deepseek.DeepseekV3TopkRouter, "_call_impl"),
         ("llama", torch.nn.functional, "linear"),
         ("deepseek_v3", torch.nn.Linear, "forward"),
         ("deepseek_v3", deepseek.DeepseekV3TopkRouter, "forward"),
@@ -60,6 +67,72 @@ def test_patched_code_that_an_op_would_skip_still_runs(build, batch, monkeypatch
     if when == "before":
         assert accelerate(ours).left
     assert_close(ours(**inputs).logits, stock(**inputs).logits)
+
+
+class Halving(TorchFunctionMode):
+    def __torch_function__(self, function, types, args=(), options=None):
+        result = function(*args, **(options or {}))
+        halved = torch.nn.functional.linear, torch.nn.functional.scaled_dot_product_attention
+        return result / 2 if function in halved else result
+
+
+class HalvingProducts(TorchDispatchMode):
+    def __torch_dispatch__(self, function, types, args=(), options=None):
+        result = function(*args, **(options or {}))
+        return result / 2 if function is torch.ops.aten.mm.default else result
+
+
+class HalvingTensor(torch.Tensor):
+    @classmethod
+    def __torch_function__(cls, function, types, args=(), options=None):
+        result = super().__torch_function__(function, types, args, options)
+        return result / 2 if function is torch.nn.functional.linear else result
+
+
+@pytest.mark.parametrize("family", ["llama", "deepseek_v3"])
+@pytest.mark.parametrize("mode", [Halving, HalvingProducts])
+def test_a_mode_gets_the_calls_that_an_op_would_skip(pair, batch, calls, family, mode):
+    (stock, ours), inputs = pair(family), batch("x", "x")
+    stock.set_attn_implementation("sdpa")
+    with torch.device("cpu"), mode():
+        assert_close(ours(**inputs).logits, stock(**inputs).logits)
+    assert not calls
+
+
+def test_a_tensor_subclass_gets_the_projections(pair, batch):
+    stock, ours = pair()
+    embeddings = stock.model.embed_tokens(batch("xxx")["input_ids"]).as_subclass(HalvingTensor)
+    assert_close(ours(inputs_embeds=embeddings).logits, stock(inputs_embeds=embeddings).logits)
+
+
+def test_the_ops_run_under_a_default_device_and_after_a_mode(build, batch, calls):
+    model = build()
+    with Halving():
+        accelerate(model)
+    with torch.device("cpu"):
+        model(**batch("xxx"))
+    assert len(calls["qkv_projection"]) == len(calls["ragged_prefill"]) == 2
+
+
+def test_a_compiled_model_stands_aside_only_under_a_mode(pair, batch):
+    (stock, ours), tokens, graphs = pair(num_hidden_layers=1), batch("xxx")["input_ids"], []
+    stock.set_attn_implementation("sdpa")
+    torch.compiler.reset()
+    compiled = torch.compile(ours, fullgraph=True, backend=lambda graph, _: graphs.append(graph) or graph)
+    with torch.device("cpu"):
+        assert_close(compiled(tokens).logits, stock(tokens).logits)
+    with Halving():
+        compiled(tokens)
+    assert ["ridgeline.qkv_projection" in graph.code for graph in graphs] == [True, False]
+
+
+@pytest.mark.parametrize("strict", [False, True])
+def test_an_exported_model_uses_the_ops(pair, batch, strict):
+    (stock, ours), tokens = pair(num_hidden_layers=1), batch("xxx")["input_ids"]
+    options = {"use_cache": False, "attention_mask": None}
+    program = torch.export.export(ours, (tokens,), options, strict=strict)
+    assert "ridgeline.qkv_projection" in program.graph_module.code
+    assert_close(program.module()(tokens, **options).logits, stock(tokens).logits)
 
 
 def test_a_bias_that_is_no_parameter_is_added(pair, batch):
@@ -197,6 +270,95 @@ def test_a_model_built_from_the_same_configuration_is_unchanged(build, batch, ca
     ours(**inputs)
     assert len(calls["ragged_prefill"]) == 2
     assert ours.get_submodule(part).config is ours.model.layers[0].self_attn.config
+
+
+@pytest.mark.parametrize("part", ["", "model"])
+@pytest.mark.parametrize("through", ["the model", "the original"])
+def test_later_settings_reach_the_whole_model(build, batch, tmp_path, part, through):
+    stock, inputs = build(), batch("..xxx")
+    ours = copy.deepcopy(stock)
+    original = ours.config
+    accelerate(ours.get_submodule(part))
+    for config in (stock.config, ours.config if through == "the model" else original):
+        config.output_hidden_states, config.num_hidden_layers, config.note = True, 1, "brief"
+        del config.note
+    assert_close(ours(**inputs).hidden_states[-1][:, 2:], stock(**inputs).hidden_states[-1][:, 2:])
+    for name, model in {"stock": stock, "ours": ours}.items():
+        model.resize_token_embeddings(120, mean_resizing=False)
+        model.save_pretrained(tmp_path / name)
+    assert ours.config.vocab_size == ours.model.config.vocab_size == original.vocab_size == 120
+    assert (tmp_path / "ours/config.json").read_text() == (tmp_path / "stock/config.json").read_text()
+    assert (ours.config._attn_implementation, original._attn_implementation) == ("ridgeline", "eager")
+    assert not hasattr(original, "note")
+
+
+@pytest.mark.parametrize("clone", [copy.deepcopy, lambda model: pickle.loads(pickle.dumps(model))])
+def test_a_copy_has_one_configuration_of_its_own(build, clone):
+    model = build()
+    original = model.config
+    accelerate(model.model)
+    copied = clone(model)
+    copied.config.num_hidden_layers = 1
+    assert (copied.model.config.num_hidden_layers, copied.config._attn_implementation) == (1, "ridgeline")
+    assert model.config.num_hidden_layers == original.num_hidden_layers == 2
+
+
+def test_the_outer_model_follows_the_inner_ones_attention(build, batch, calls):
+    stock, inputs = build("qwen2"), batch("xxxx")
+    stock.set_attn_implementation("sdpa")
+    ours = copy.deepcopy(stock)
+    accelerate(ours.model)
+    options = GREEDY | {"cache_implementation": "static", "disable_compile": True}
+    assert_close(*(model.generate(**inputs, **options).logits for model in (ours, stock)))
+    assert len(calls["ragged_prefill"]) == 6
+    ours.set_attn_implementation("sdpa")
+    assert ours.model.config._attn_implementation == "sdpa"
+
+
+def test_an_outer_model_that_cannot_be_found_still_agrees(build, batch):
+    stock, inputs = build("qwen2"), batch("xxxx")
+    stock.set_attn_implementation("sdpa")
+    ours = copy.deepcopy(stock)
+    gc.freeze()
+    try:
+        accelerate(ours.model)
+    finally:
+        gc.unfreeze()
+    ours.config.num_hidden_layers = stock.config.num_hidden_layers = 1
+    options = GREEDY | {"cache_implementation": "static", "disable_compile": True}
+    assert_close(*(model.generate(**inputs, **options).logits for model in (ours, stock)))
+
+
+def test_a_sibling_in_the_same_container_is_unchanged(build):
+    ours = build()
+    both = torch.nn.ModuleList([ours, type(ours)(ours.config)])
+    accelerate(ours.model)
+    assert [model.config._attn_implementation for model in both] == ["ridgeline", "eager"]
+
+
+@pytest.mark.parametrize("part", ["", "model.language_model"])
+def test_a_nested_configuration_shares_all_but_attention(build, part):
+    vision = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
+    config = transformers.Gemma3Config(text_config=build("gemma3_text").config, vision_config=vision)
+    model = transformers.Gemma3ForConditionalGeneration(config)
+    before = config.text_config._attn_implementation
+    accelerate(model.get_submodule(part))
+    config.image_token_index, config.text_config.sliding_window = 7, 3
+    text = model.model.language_model.config
+    assert text is model.config.text_config
+    assert (model.config.image_token_index, text.sliding_window) == (7, 3)
+    assert (text._attn_implementation, config.text_config._attn_implementation) == ("ridgeline", before)
+
+
+def test_the_original_configuration_keeps_no_twin_alive(build):
+    model = build()
+    original = model.config
+    accelerate(model)
+    twin = weakref.ref(model.config)
+    del model
+    gc.collect()
+    original.use_cache = False
+    assert twin() is None
 
 
 def test_a_model_inside_another_keeps_attention_that_was_left(build):
