@@ -65,7 +65,7 @@ $(BIN)/python:
 
 $(VENV)/.%-ready: $(PINS) | $(BIN)/python
 	@$(call require_python,$(BIN)/python,delete $(VENV))
-	$(BIN)/python -m pip install --requirement requirements-$*.txt
+	$(BIN)/python -m pip install --no-compile --requirement requirements-$*.txt
 	$(BIN)/python -m pip install --no-deps --editable .
 	touch $@
 
@@ -73,13 +73,13 @@ $(VENV)/.%-ready: $(PINS) | $(BIN)/python
 $(FLOORS_VENV)/.ready: $(PINS)
 	python3.14 -m venv $(FLOORS_VENV)
 	sed -n 's/.*"\([a-z][a-z0-9.-]*\)>=\([^"]*\)".*/\1==\2/p' pyproject.toml > $(FLOORS_VENV)/floors.txt
-	$(FLOORS_VENV)/bin/python -m pip install --requirement $(FLOORS_VENV)/floors.txt --requirement requirements-test.txt
+	$(FLOORS_VENV)/bin/python -m pip install --no-compile --requirement $(FLOORS_VENV)/floors.txt --requirement requirements-test.txt
 	$(FLOORS_VENV)/bin/python -m pip install --no-build-isolation --editable .
 	touch $@
 
 $(HOST_VENV)/.ready: $(PINS)
 	PYENV_VERSION=3.12 python3.12 -m venv $(HOST_VENV)
-	$(HOST_VENV)/bin/python -m pip install --requirement requirements-gpu-host.txt
+	$(HOST_VENV)/bin/python -m pip install --no-compile --requirement requirements-gpu-host.txt
 	touch $@
 
 $(HOST_VENV)/bin/python: $(HOST_VENV)/.ready ;

@@ -3,6 +3,7 @@
 import contextlib
 import importlib.util
 import os
+import signal
 from pathlib import Path
 
 # Set before NumPy and PyTorch start their thread pools: parallel workers must not spin on each other's cores.
@@ -19,6 +20,9 @@ from support.backends import BACKENDS, interpreted_as, poisoned_allocations
 
 COMPILE_TESTS = Path(__file__).resolve().parent / "backends/gpu/compile"
 SELECTED = pytest.StashKey[list[str]]()
+
+# A shell's background job ignores Ctrl-C, and so would the processes that tests interrupt.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 hypothesis.settings.register_profile(
     "quick",

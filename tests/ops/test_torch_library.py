@@ -240,7 +240,7 @@ def test_a_soft_cap_too_large_for_fp32_arithmetic_is_refused(backend):
         SAMPLES["prefill"](6).on(backend).but(softcap=torch.finfo(torch.float32).max).run()
 
 
-def test_saved_programs_find_the_fp8_scales_by_name():
+def test_saved_programs_find_the_fp8_scales_by_name(backend):
     """`torch.export.load` matches a saved call's arguments to the schema by name."""
     names = [argument.name for argument in torch.ops.ridgeline.fp8_qkv_projection.default._schema.arguments]
     assert {"q_scale", "k_scale", "v_scale"} <= set(names)
