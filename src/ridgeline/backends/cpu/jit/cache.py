@@ -25,11 +25,7 @@ NUMBA_SETTINGS = ("OPT", "DEBUGINFO_DEFAULT", "BOUNDSCHECK", "LOOP_VECTORIZE", "
 def _find_sources() -> list[Path]:
     """Every module that a CPU kernel may draw on."""
     modules = (path for part in ("backends", "ops") for path in (PACKAGE / part).rglob("*.py"))
-    return sorted(
-        path
-        for path in modules
-        if not any(part.startswith("gpu") for part in path.relative_to(PACKAGE).parts)
-    )
+    return sorted(path for path in modules if "gpu" not in path.relative_to(PACKAGE).with_suffix("").parts)
 
 
 def _digest() -> str:
