@@ -55,6 +55,8 @@ lint: env ## Check style, formatting and types
 rehearse: $(HOST_PYTHON) ## Try gpu-check, tune and the exported solutions on a GPU host's versions; needs no GPU
 	$(HOST_PYTHON) scripts/gpu_check.py --rehearse --seconds 3600 --out results/rehearsal $(ARGS)
 	$(HOST_PYTHON) $(PYTEST) tests/bench/test_tuner.py tests/bench/test_solutions.py
+	$(HOST_PYTHON) $(PYTEST) --backend interpreter -k interpreter tests/ops tests/backends/gpu tests/support
+	$(HOST_PYTHON) $(PYTEST) tests/backends/gpu/compile
 
 gpu-check: ## GPU tests, compute-sanitizer and the benchmark, with the Python that is already there
 	$(PYTHON) scripts/gpu_check.py $(ARGS)

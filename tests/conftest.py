@@ -21,8 +21,9 @@ from support.backends import BACKENDS, interpreted_as, poisoned_allocations
 COMPILE_TESTS = Path(__file__).resolve().parent / "backends/gpu/compile"
 SELECTED = pytest.StashKey[list[str]]()
 
-# A shell's background job ignores Ctrl-C, and so would the processes that tests interrupt.
+# A shell's background job ignores these, and so would the processes that tests send them to.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+signal.signal(signal.SIGHUP, signal.SIG_DFL)
 
 hypothesis.settings.register_profile(
     "quick",

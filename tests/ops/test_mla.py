@@ -128,4 +128,5 @@ def test_a_long_context_without_lse(backend):
 def test_one_long_request_among_hundreds(backend, block_table):
     lengths = [(i % 9 == 0) * (1 + i % 7) for i in range(270)]
     lengths[260] = 2000
-    mla(lengths, block_table=block_table).on(backend).check()
+    heads = 1 if backend.name == "interpreter" else 16  # each head is a program of the merge
+    mla(lengths, heads=heads, block_table=block_table).on(backend).check()

@@ -153,7 +153,10 @@ def describe(error: BaseException) -> str:
         cause = f"needs an NVIDIA GPU ({message.splitlines()[0]})"
     else:
         cause = timer.one_line(error)
-    report = traceback.TracebackException.from_exception(error)
+    try:
+        report = traceback.TracebackException.from_exception(error)
+    except ImportError:  # Python 3.15 imports a missing module's parent, to look for a hint
+        return cause
     ours = (
         str(Path(__file__).parent),
         timer.__file__,
