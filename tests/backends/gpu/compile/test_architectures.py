@@ -65,9 +65,9 @@ def test_compiles_and_fits(name, capability):
 
 @pytest.mark.parametrize("capability", [80, 90, 100])
 def test_the_matrix_core_compiles_for_many_weights_and_gathered_rows(capability):
-    weights, outs = [calls.empty(256, 512)] * 5, [calls.empty(300, 256)] * 5
+    weights, outs = [calls.empty(256, 4096)] * 5, [calls.empty(300, 256)] * 5
     with compiling_for(GPUS[capability]) as kernels:
-        project_rows(calls.empty(100, 512), calls.indices(300), weights, [None] * 5, outs)
+        project_rows(calls.empty(100, 4096), calls.indices(300), weights, [None] * 5, outs)
     (kernel,) = kernels
     assert kernel.spills == 0
     assert any("MMA" in loop and "LDGSTS" in loop for loop in kernel.loops)
