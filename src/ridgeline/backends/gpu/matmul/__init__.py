@@ -108,7 +108,7 @@ def multiply(
         x_height=x_rows and x.shape[0],
         **shared,
         HEAD_DIM=head_dim,
-        ADD_BLOCK=weight_format.add_block,
+        FORMAT=weight_format,
         ARITHMETIC=arithmetic,
         num_warps=config.warps,
     )

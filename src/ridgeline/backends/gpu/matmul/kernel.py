@@ -8,7 +8,7 @@ from ..launch import StridedMatrix, let_next_kernel_start, load_vector, offset, 
 from ..tile_math import load_rows, load_tile, store_tile
 from .epilogue import OptionalVector, load_bias, normalize
 from .placement import locate, pick, pick_descriptor, pick_fields
-from .weight_formats import Scales
+from .weight_formats import Scales, add_block
 
 
 @triton.jit(do_not_specialize=["tokens", "x_height"])
@@ -30,7 +30,7 @@ def multiply_tile(
     eps,
     TILING: tl.constexpr,
     HEAD_DIM: tl.constexpr,
-    ADD_BLOCK: tl.constexpr,
+    FORMAT: tl.constexpr,
     ARITHMETIC: tl.constexpr,
     WAITS: tl.constexpr,
     RELEASES: tl.constexpr,
@@ -79,7 +79,7 @@ def multiply_tile(
         else:
             a = load_rows(x, sources, readable, step * BLOCK_K, TILING.depth, BLOCK_K)
         b = load_tile(weight, column, step * BLOCK_K, width, TILING.depth, BLOCK_N, BLOCK_K, TMA)
-        acc = ADD_BLOCK(acc, a, b, block_scales, step, ARITHMETIC)
+        acc = add_block(acc, a, b, block_scales, step, FORMAT, ARITHMETIC)
 
     if biases is not None:
         acc += bias.to(tl.float32)[None, :]

@@ -28,11 +28,6 @@ class Arithmetic(NamedTuple):
 
 
 @triton.jit
-def _add_floats(acc, x, weight, scales, step, ARITHMETIC: tl.constexpr):
-    return dot(x, weight.T, acc)
-
-
-@triton.jit
 def _add_scaled(acc, x, weight, row_scale, column_scale, ARITHMETIC: tl.constexpr):
     if ARITHMETIC.exact:
         x, weight = x.to(tl.float16), weight.to(tl.float16)
@@ -43,27 +38,29 @@ def _add_scaled(acc, x, weight, row_scale, column_scale, ARITHMETIC: tl.constexp
     return acc
 
 
-@triton.jit
-def _add_fp8(acc, x, weight, scales, step, ARITHMETIC: tl.constexpr):
-    row_scale = tl.load(scales.rows + offset(step, scales.row_step))
-    column_scale = tl.load(scales.columns + offset(step, scales.column_step))
-    return _add_scaled(acc, x, weight, row_scale, column_scale, ARITHMETIC)
-
-
-@triton.jit
-def _add_floats_as_fp8(acc, x, weight, scales, step, ARITHMETIC: tl.constexpr):
-    row_scale = tl.load(scales.rows + offset(step, scales.row_step))
-    quantized, column_scale = to_fp8(weight, None, ARITHMETIC.rounds_twice)
-    return _add_scaled(acc, x, quantized, row_scale, column_scale, ARITHMETIC)
-
-
 class WeightFormat(NamedTuple):
-    add_block: Any
+    """A compile-time value. It holds no function, which Triton 3.6 couldn't report to a compile hook."""
+
     has_fp8_x: bool  # x is FP8, with a scale for each row and block, from the kernel launched just before
+    quantizes: bool = False  # each block of a float weight is rounded to FP8 once it is loaded
 
 
 FORMATS = {
-    "float": WeightFormat(_add_floats, has_fp8_x=False),
-    "fp8": WeightFormat(_add_fp8, has_fp8_x=True),
-    "float-as-fp8": WeightFormat(_add_floats_as_fp8, has_fp8_x=True),
+    "float": WeightFormat(has_fp8_x=False),
+    "fp8": WeightFormat(has_fp8_x=True),
+    "float-as-fp8": WeightFormat(has_fp8_x=True, quantizes=True),
 }
+
+
+@triton.jit
+def add_block(acc, x, weight, scales, step, FORMAT: tl.constexpr, ARITHMETIC: tl.constexpr):
+    if FORMAT.has_fp8_x:
+        row_scale = tl.load(scales.rows + offset(step, scales.row_step))
+        if FORMAT.quantizes:
+            weight, column_scale = to_fp8(weight, None, ARITHMETIC.rounds_twice)
+        else:
+            column_scale = tl.load(scales.columns + offset(step, scales.column_step))
+        acc = _add_scaled(acc, x, weight, row_scale, column_scale, ARITHMETIC)
+    else:
+        acc = dot(x, weight.T, acc)
+    return acc
